@@ -1,0 +1,1 @@
+"""Trained models that ship with the package; `defend.load(NAME)` opens one."""

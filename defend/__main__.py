@@ -1,0 +1,3 @@
+from defend.cli import main
+
+main()

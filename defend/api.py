@@ -1,0 +1,49 @@
+"""The public interface. Use these names as `defend.NAME`."""
+
+from defend.attacks.deepfool import Found, Status, deepfool
+from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
+from defend.data.sources import load_data
+from defend.errors import DefendError, TrainingError
+from defend.evaluation.evaluate import evaluate
+from defend.evaluation.report import Report
+from defend.evaluation.sweep import fgsm_sweep
+from defend.models.layers import Normalize, Threshold
+from defend.storage.checkpoint import load
+from defend.training.loop import fit
+from defend.training.objectives import (
+    IBP,
+    PGD,
+    TRADES,
+    Goodfellow,
+    Noise,
+    Objective,
+    Plain,
+    RandomFGSM,
+)
+
+__all__ = [
+    "DefendError",
+    "Found",
+    "Goodfellow",
+    "IBP",
+    "Noise",
+    "Normalize",
+    "Objective",
+    "PGD",
+    "Plain",
+    "RandomFGSM",
+    "Report",
+    "Status",
+    "TRADES",
+    "Threshold",
+    "TrainingError",
+    "deepfool",
+    "evaluate",
+    "fgsm",
+    "fgsm_sweep",
+    "fit",
+    "iterated_fgsm",
+    "load",
+    "load_data",
+    "pgd",
+]

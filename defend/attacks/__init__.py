@@ -1,0 +1,1 @@
+"""Attacks: functions of a model and tensors, with no files, logging or recipe."""

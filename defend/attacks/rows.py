@@ -1,0 +1,37 @@
+"""Per-image state from which finished images are dropped."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Rows:
+    """A dataclass of tensors that each have one row for every image."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def keep(self, mask: Tensor) -> Self:
+        rows = mask.nonzero()[:, 0]
+        if len(rows) == len(self):
+            return self
+        return type(self)(*(getattr(self, f.name).index_select(0, rows) for f in fields(self)))
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        """The rows of all the parts, on the CPU."""
+        return cls(*(torch.cat([getattr(p, f.name) for p in parts]).cpu() for f in fields(cls)))
+
+
+@dataclass
+class Search(Rows):
+    """Images that are being searched within a box, at `point`; `index` is each one's first row."""
+
+    index: Tensor
+    y: Tensor
+    low: Tensor
+    high: Tensor
+    point: Tensor

@@ -1,0 +1,81 @@
+"""A gradient-free L∞ search that sees only the model's outputs (after Andriushchenko et al. 2020)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from defend.attacks.classifier import Classifier
+from defend.attacks.geometry import box
+from defend.attacks.margins import margin
+from defend.attacks.rows import Search
+
+
+@dataclass
+class _Walk(Search):
+    lead: Tensor
+    odds: Tensor
+
+
+def _as_images(x: Tensor) -> Tensor:
+    """(N, C, H, W); a feature vector becomes one row of pixels."""
+    return x.flatten(3) if x.dim() >= 4 else x.reshape(len(x), 1, -1, x.shape[-1])
+
+
+def _odds(images: Tensor) -> Tensor:
+    """Where to centre a patch, as cumulative odds: mostly on edges, where a decision is made."""
+    contrast = (F.max_pool2d(images, 3, 1, 1) + F.max_pool2d(-images, 3, 1, 1)).mean(1).flatten(1)
+    odds = (contrast + 0.15 * contrast.mean(1, keepdim=True) + 1e-12).cumsum(1)
+    return odds / odds[:, -1:]
+
+
+def _proposal(s: _Walk, share: float, generator: torch.Generator) -> Tensor:
+    """`point` with one random rectangle, of up to `share` of each side, moved across the box."""
+    n, channels, height, width = s.point.shape
+    draws = torch.rand(
+        n, 5 + channels, generator=generator, device=s.point.device, dtype=s.odds.dtype
+    )
+    centre = torch.searchsorted(s.odds, draws[:, :1].contiguous())
+    inside = []
+    for i, (side, middle) in enumerate([(height, centre // width), (width, centre % width)]):
+        extent = (draws[:, 1 + i, None] * max(2, share * side)).floor() + 1
+        offset = (
+            torch.arange(side, device=centre.device)
+            - middle
+            + (draws[:, 3 + i, None] * extent).floor()
+        )
+        inside.append((offset >= 0) & (offset < extent))
+    patch = inside[0][:, None, :, None] & inside[1][:, None, None, :]
+    # Each channel picks a side at random, but the first leaves its own, so no query is wasted.
+    point, low, high = (t.flatten(1).gather(1, centre) for t in (s.point, s.low, s.high))
+    up = torch.cat([2 * point < low + high, draws[:, 6:] < 0.5], 1)
+    return torch.where(patch, torch.where(up[..., None, None], s.high, s.low), s.point)
+
+
+def square(
+    net: Classifier,
+    x: Tensor,
+    y: Tensor,
+    eps: float,
+    start: Tensor,
+    queries: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """Keep each random change that does not lower the margin."""
+    best, lead = _as_images(start).clone(), margin(net.logits(start), y)
+    rows, images = torch.arange(len(x), device=x.device), _as_images(x)
+    s = _Walk(rows, y, *box(images, eps, net.bounds), best.clone(), lead, _odds(images))
+    for query in range(queries):
+        proposal = _proposal(s, 0.25 * (1 - query / queries) ** 2, generator)
+        logits = net.logits(proposal.reshape(-1, *x.shape[1:]))
+        now = margin(logits, s.y)
+        better = (now >= s.lead).nonzero()[:, 0]
+        s.point[better], s.lead[better] = proposal[better], now[better]
+        done = net.fooled(logits, s.y) | (query == queries - 1)
+        if done.any():
+            best[s.index[done]] = s.point[done]
+            s = s.keep(~done)
+            if len(s) == 0:
+                break
+    return best.reshape(x.shape)

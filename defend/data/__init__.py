@@ -1,0 +1,1 @@
+"""Tensors from files, datasets and loaders."""

@@ -1,0 +1,1 @@
+"""Measurements of robustness: sweeps, distances, the audit and their statistics."""

@@ -1,0 +1,118 @@
+"""`defend.evaluate`: measure a model a block at a time, and sum the blocks up in a report."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from defend.attacks.classifier import Classifier, examine
+from defend.attacks.deepfool import describe
+from defend.attacks.geometry import UNIT, Bounds, check_eps
+from defend.data.examples import Batch, Data, Examples, examples, spread
+from defend.errors import look_up, require
+from defend.evaluation import findings
+from defend.evaluation.audit import ATTACKS, STAGES, UNBROKEN, Effort
+from defend.evaluation.block import METHODS, Outcomes, measure
+from defend.evaluation.certify import can_certify
+from defend.evaluation.distances import Distances
+from defend.evaluation.report import Report
+from defend.evaluation.statistics import curve, share
+from defend.evaluation.sweep import Verdicts, blocks_of, checked_epsilons, sweep
+from defend.runtime.progress import progress_bar
+
+DEFAULT_EPS = 0.3
+_CURVE_STEPS = 60
+
+
+def _set_aside(
+    net: Classifier, data: Examples, indices: Tensor, epsilons: list[float]
+) -> tuple[Batch, list[Verdicts]]:
+    """The images to audit, and FGSM's verdicts on all the others, from one pass over the data."""
+    x = torch.empty(len(indices), *data.sample.shape[1:], dtype=net.dtype, device="cpu")
+    y = torch.empty_like(indices)
+    chosen = torch.zeros(len(data), dtype=torch.bool, device="cpu").index_fill_(0, indices, True)
+    others, seen, kept = [], 0, 0
+    for images, labels in blocks_of(net, data):
+        mask = chosen[seen : seen + len(images)]
+        rows = slice(kept, kept + int(mask.sum()))
+        x[rows], y[rows] = images[mask], labels[mask]
+        if not mask.all():
+            others.append(sweep(net, images[~mask], labels[~mask], epsilons)[0])
+        seen, kept = seen + len(images), rows.stop
+    return (x, y), others
+
+
+def evaluate(
+    model: nn.Module,
+    data: Data,
+    eps: float | None = None,
+    *,
+    effort: Effort = "default",
+    n: int | None = None,
+    epsilons: Iterable[float] | None = None,
+    bounds: Bounds = UNIT,
+    seed: int = 0,
+    progress: bool = False,
+) -> Report:
+    """Measure `model` against L∞ attacks of size `eps`.
+
+    `eps` defaults to the ε that `fit` or `load` noted on the model, or else to 0.3. Clean and FGSM
+    accuracy use all of `data`; DeepFool and the audit use `n` evenly spread images, by default all.
+    """
+    eps = float(getattr(model, "training_eps", DEFAULT_EPS) if eps is None else eps)
+    check_eps(eps, bounds)
+    require(n is None or n >= 1, f"n must be at least 1, not {n}.")
+    stages = look_up("effort", effort, STAGES)
+    sizes = sorted({*checked_epsilons(epsilons, bounds), eps})
+    given = examples(data, bounds)
+    indices = spread(len(given), n or len(given))
+
+    with examine(model, given.sample, bounds) as net:
+        count = math.ceil(len(indices) / net.block_size)
+        generator, blocks = net.generator(seed), []
+        with progress_bar(
+            "evaluating" if progress else None, count * (len(stages) + len(METHODS))
+        ) as bar:
+            (images, labels), others = _set_aside(net, given, indices, sizes)
+            for part, part_labels in zip(
+                images.tensor_split(count), labels.tensor_split(count), strict=True
+            ):
+                x, y = part.to(net.device), part_labels.to(net.device)
+                measured, worst = measure(net, x, y, eps, sizes, stages, generator, bar.update)
+                blocks.append(measured)
+                part.copy_(worst)
+
+    audited = Verdicts.join([block.verdicts for block in blocks])
+    everything = Verdicts.join([block.verdicts for block in blocks] + others)
+    outcomes = Outcomes.join([block.outcomes for block in blocks])
+    survived = outcomes.broken_by == UNBROKEN
+    broken_by = tuple(None if i == UNBROKEN else ATTACKS[i] for i in outcomes.broken_by.tolist())
+    grid = sorted({*sizes, *(round(sizes[-1] * i / _CURVE_STEPS, 9) for i in range(_CURVE_STEPS))})
+    clean_right = everything.clean == everything.y
+    return Report(
+        eps=eps,
+        effort=effort,
+        bounds=bounds,
+        clean=share(clean_right),
+        robust=share(survived),
+        certified=share(outcomes.safe) if can_certify(net) else None,
+        fgsm=curve(sizes, everything.right),
+        worst_case=curve(grid, outcomes.radius[:, None] > outcomes.radius.new_tensor(grid)),
+        deepfool={name: Distances.join([b.distances[name] for b in blocks]) for name in METHODS},
+        deepfool_algorithm=describe(METHODS["l2"], bounds),
+        findings=(
+            *findings.masking(audited.right[:, sizes.index(eps)], survived, eps),
+            *findings.search_ahead(broken_by),
+            *findings.zero_gradients(everything.flat),
+            *findings.label_leaking(
+                clean_right, everything.attacked == everything.y[:, None], sizes
+            ),
+            *findings.randomness(net.randomised),
+        ),
+        examples=tuple(blocks[0].examples),
+        indices=indices,
+        adversarial=images.to(given.sample.device),
+        radius=outcomes.radius,
+        broken_by=broken_by,
+    )

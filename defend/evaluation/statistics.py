@@ -1,0 +1,56 @@
+"""How far a measured accuracy can be trusted."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from torch import Tensor
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """A share of `n` images, with its 95% interval."""
+
+    value: float
+    n: int
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2%} (95% interval {self.low:.1%} to {self.high:.1%}, n = {self.n})"
+
+
+def wilson(successes: int, n: int) -> Accuracy:
+    """Wilson's score interval, which stays sound near 0% and 100%."""
+    p, pseudo = successes / n, _Z**2 / n
+    centre = (p + pseudo / 2) / (1 + pseudo)
+    half = _Z * math.sqrt((p * (1 - p) + pseudo / 4) / n) / (1 + pseudo)
+    return Accuracy(p, n, max(0.0, min(p, centre - half)), min(1.0, max(p, centre + half)))
+
+
+def share(right: Tensor) -> Accuracy:
+    return wilson(int(right.sum()), len(right))
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Accuracy on `n` images at each ε, with the ends of its 95% interval."""
+
+    epsilons: list[float]
+    accuracy: list[float]
+    n: int
+    low: list[float]
+    high: list[float]
+
+    def at(self, eps: float) -> Accuracy:
+        i = self.epsilons.index(eps)
+        return Accuracy(self.accuracy[i], self.n, self.low[i], self.high[i])
+
+
+def curve(epsilons: list[float], right: Tensor) -> Curve:
+    """From `right` (N, len(epsilons)): whether each image is classified correctly at each ε."""
+    shares = [share(column) for column in right.T]
+    values, low, high = ([getattr(s, end) for s in shares] for end in ("value", "low", "high"))
+    return Curve(epsilons, values, len(right), low, high)

@@ -1,0 +1,1 @@
+"""Reads a recipe and wires training, evaluation and reporting together."""

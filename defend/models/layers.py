@@ -1,0 +1,45 @@
+"""Layers that torch lacks."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from defend.errors import require
+
+
+class Threshold(nn.Module):
+    """A learnt soft threshold on each pixel: sigmoid(gain · (x − level)).
+
+    L∞-robust MNIST networks learn to threshold their input, slowly; this starts them there. It
+    is strictly increasing, so the sign of the input gradient passes through unchanged, and
+    interval bounds through it are exact.
+    """
+
+    def __init__(self, gain: float = 20.0) -> None:
+        super().__init__()
+        self.log_gain = nn.Parameter(torch.tensor(math.log(gain)))
+        self.level = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Any steeper, and a float32 sigmoid could round to 1 and hide the gradient.
+        steepest = 12 / (0.5 + (self.level.detach() - 0.5).abs())
+        return torch.sigmoid(torch.minimum(self.log_gain.exp(), steepest) * (x - self.level))
+
+
+class Normalize(nn.Module):
+    """(x − mean) / std for each channel, inside the model so that ε stays in pixel units."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).reshape(-1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).reshape(-1))
+        require((self.std > 0).all(), f"std must be positive, not {std}.")
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.dim() - 2))
+        return (x - self.mean.view(shape)) / self.std.view(shape)

@@ -1,0 +1,1 @@
+"""Results for people: the terminal, figures, the HTML page and W&B."""

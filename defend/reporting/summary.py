@@ -1,0 +1,109 @@
+"""The tables and sentences that the terminal and the page share."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from defend.reporting.record import Record
+
+NORMS = {"l2": "L2", "linf": "L∞"}
+ACCURACIES = {
+    "clean": "clean",
+    "fgsm": "FGSM",
+    "robust": "robust (at most)",
+    "certified": "certified",
+}
+ATTACKS = {
+    "clean": "already wrong",
+    "fgsm": "FGSM",
+    "deepfool": "DeepFool",
+    "apgd": "multi-step",
+    "apgd-targeted": "targeted",
+    "square": "gradient-free",
+}
+HOW_TO_READ = (
+    "Robust accuracy is the share of images that survived every attack at ε, so it is an upper "
+    "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath each "
+    "figure: its 95% interval and sample size."
+)
+
+
+def labels(runs: list[Record]) -> list[str]:
+    """A name for each run, with its seed where that tells runs apart."""
+    names = [run["name"] for run in runs]
+    return [
+        run["name"] if names.count(run["name"]) == 1 else f"{run['name']}, seed {run['seed']}"
+        for run in runs
+    ]
+
+
+def accuracy_cells(run: Record) -> list[tuple[str, str, str]]:
+    """For each of `ACCURACIES`: the figure, its interval and its sample size."""
+    return [
+        (
+            f"{share['value']:.2%}",
+            f"{100 * share['low']:.1f}–{100 * share['high']:.1f}",
+            f"n = {share['n']}",
+        )
+        if (share := run["intervals"][name])
+        else ("n/a", "", "")
+        for name in ACCURACIES
+    ]
+
+
+def distance_cells(found: Record) -> tuple[str, str, str]:
+    """The median, ρ, and how many were fooled."""
+    median, rho = (
+        "n/a" if found[key] is None else f"{found[key]:.3g}" for key in ("median", "rho")
+    )
+    return median, rho, f"{found['fooled']}/{found['fooled'] + found['not_fooled']}"
+
+
+def distance_note(runs: list[Record]) -> str:
+    algorithm = runs[0]["deepfool"]["l2"]["algorithm"]
+    return (
+        f"DeepFool ({algorithm}) on the correctly classified images. A failure counts as infinite "
+        "in the median and is left out of ρ, the mean of ‖r‖/‖x‖. Only the paper's algorithm "
+        "compares with published ρ."
+    )
+
+
+def warnings(run: Record) -> list[str]:
+    """What the evaluation and the training watchdog saw."""
+    messages = [finding["message"] for finding in run["findings"]]
+    history = run.get("history", {})
+    if history.get("overfit_epoch"):
+        messages.append(
+            f"Catastrophic overfitting in epoch {history['overfit_epoch']}; these are the weights "
+            f"of epoch {history['kept_epoch']}."
+        )
+    return messages
+
+
+def seed_spreads(runs: list[Record]) -> Iterator[str]:
+    """A sentence for each variant that ran with several seeds."""
+    variants = defaultdict(list)
+    for run in runs:
+        variants[run["name"]].append(run)
+    for name, group in variants.items():
+        if len(group) > 1:
+            clean, robust = (
+                [run[f"{kind}_accuracy"] for run in group] for kind in ("clean", "robust")
+            )
+            yield f"{name} over {len(group)} seeds: clean {_spread(clean)}; robust {_spread(robust)}."
+
+
+def _spread(values: list[float]) -> str:
+    mean, deviation = statistics.mean(values), statistics.stdev(values)
+    return f"{mean:.2%} ± {deviation:.2%} (from {min(values):.2%} to {max(values):.2%})"
+
+
+def example_rows(run: Record) -> dict[tuple[str, float], list[Record]]:
+    rows = defaultdict(list)
+    for example in run["examples"]:
+        rows[example["attack"], example["eps"]].append(example)
+    return rows
+
+
+def caption(example: Record) -> str:
+    return f"{example['label']} → {example['predicted']}"

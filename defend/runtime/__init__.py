@@ -1,0 +1,1 @@
+"""Where and how a model runs: device, precision, modes and faster kernels."""

@@ -1,0 +1,12 @@
+"""Progress bars."""
+
+import sys
+from typing import NoReturn
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(title: str | None, total: int, done: int = 0) -> "tqdm[NoReturn]":
+    """Silent without a title, and sparing when the output is a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(desc=title, total=total, initial=done, disable=not title, mininterval=interval)

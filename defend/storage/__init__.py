@@ -1,0 +1,1 @@
+"""Files that must survive: checkpoints and training state, each written atomically."""

@@ -1,0 +1,78 @@
+"""Atomic writes, and safetensors files with a numbered JSON header."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from defend.errors import DefendError, require, unreadable
+
+FORMAT = 1
+
+
+def write(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step: a crash or a full disk leaves the old file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write(path, json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False) + "\n")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    # Copies, because safetensors refuses tied or strided weights.
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    metadata = {"defend": json.dumps({"format": FORMAT, **header})}
+    write(path, safetensors.torch.save(copies, metadata))
+
+
+def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(text)
+        number = int(record.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise unreadable(path, "a file that defend wrote") from error
+    require(
+        number <= FORMAT,
+        f"{path} has format {number}, and this version reads up to {FORMAT}. Upgrade defend.",
+    )
+    return record
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse(path, path.read_bytes())
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise unreadable(path, "a safetensors file") from error
+    if "defend" not in metadata:
+        raise DefendError(
+            f"{path} holds weights, but not their architecture. Load them into your own "
+            "nn.Module and pass that to defend.evaluate."
+        )
+    return tensors, _parse(path, metadata["defend"])

@@ -1,0 +1,164 @@
+"""The one training loop."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from defend.data.examples import Data, Examples, examples, joined
+from defend.errors import require, unknown
+from defend.runtime.checks import check_labels, check_model
+from defend.runtime.device import choose_device, isolated, mode, placement, seed_generators
+from defend.runtime.kernels import tune
+from defend.runtime.progress import progress_bar
+from defend.training import watchdog
+from defend.training.history import Epoch, History
+from defend.training.objectives import Goodfellow, Objective
+from defend.training.settings import Settings
+from defend.training.state import State
+
+
+def fit(
+    model: nn.Module,
+    data: Data,
+    objective: Objective | None = None,
+    *,
+    validation: Data | None = None,
+    probe_eps: float | None = None,
+    seed: int | None = None,
+    device: str | torch.device | None = None,
+    resume: str | Path | None = None,
+    on_epoch: Callable[[Epoch], object] | None = None,
+    progress: bool | str = True,
+    **settings: Any,
+) -> History:
+    """Train `model` in place on all of `data`, by default on Goodfellow's objective.
+
+    `settings` are the fields of `Settings`, such as `epochs` and `batch_size`. With `validation`,
+    each epoch is probed with FGSM and PGD at `probe_eps` (by default the objective's ε). `resume`
+    names a file that holds the state after each epoch; the same call goes on from it.
+    """
+    known = [setting.name for setting in fields(Settings)]
+    for name in settings.keys() - known:
+        raise unknown("setting", name, known)
+    plan, objective = Settings(**settings), objective or Goodfellow()
+    require(validation is not None or not plan.select, "select needs validation data.")
+    train = examples(data, objective.bounds)
+    held_out = None if validation is None else examples(validation, objective.bounds)
+    require(not plan.shift or train.sample.dim() == 4, "shift needs images (N, C, H, W).")
+    if seed is None:
+        seed = int(torch.randint(2**31, (), device="cpu"))
+    home, _ = placement(model, train.sample)
+    device = home if device is None and home.type == "cuda" else choose_device(device)
+
+    with isolated(device), _lent(model, train.sample, device) as dtype:
+        for part in filter(None, (train, held_out)):
+            check_labels(part.labels, len(part), check_model(model, part.sample))
+        tuned = tune(model, train.sample.to(device, dtype), training=True)
+        train, steps = train.to(device), train.steps(plan.batch_size)
+        seed_generators(seed, device)
+        shapes = [tuple(weight.shape) for weight in model.parameters()]
+        job = f"{objective} {plan} {len(train)} {shapes}"
+        state = State(model, plan.optimizer_for(model), device, job)
+        if resume is not None and Path(resume).exists():
+            state.restore(Path(resume))
+
+        title = "training" if progress is True else progress or None
+        with progress_bar(title, plan.epochs * steps, len(state.epochs) * steps) as bar:
+            for number in range(len(state.epochs) + 1, plan.epochs + 1):
+                start = time.perf_counter()
+                record = _epoch(tuned, state, train, objective, plan, bar.update)
+                if held_out is not None:
+                    eps = objective.eps if probe_eps is None else probe_eps
+                    record |= watchdog.probe(model, held_out, eps, objective.bounds)
+                epoch = Epoch(number, seconds=time.perf_counter() - start, **record)
+                _record(state, epoch, plan)
+                if resume is not None:
+                    state.save(Path(resume))
+                shown = {k.removesuffix("_accuracy"): v for k, v in record.items() if "acc" in k}
+                bar.set_postfix(epoch=number, loss=epoch.loss, **shown)
+                if on_epoch is not None:
+                    on_epoch(epoch)
+        if state.best:
+            model.load_state_dict(state.best)
+    if objective.eps:
+        vars(model)["training_eps"] = objective.eps
+    kept = state.best_epoch or plan.epochs
+    return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
+
+
+@contextmanager
+def _lent(model: nn.Module, sample: Tensor, device: torch.device) -> Iterator[torch.dtype]:
+    """The model in training mode on `device`, in float32 or wider; then back as it was."""
+    home, dtype = placement(model, sample)
+    working = torch.promote_types(dtype, torch.float32)
+    try:
+        with mode(model, training=True):
+            model.to(device, None if working == dtype else working).zero_grad()
+            yield working
+    finally:
+        model.to(home, None if working == dtype else dtype).zero_grad()
+
+
+def _epoch(
+    tuned: nn.Module,
+    state: State,
+    train: Examples,
+    objective: Objective,
+    plan: Settings,
+    advance: Callable[[], object],
+) -> dict[str, float]:
+    device, dtype = placement(tuned, train.sample)
+    steps, done = train.steps(plan.batch_size), len(state.epochs)
+    ramp_end = objective.default_ramp if plan.ramp is None else plan.ramp
+    total = torch.zeros((), device=device)
+    seen = []
+    for step, (x, y) in enumerate(train.batches(plan.batch_size, shuffle=True), done * steps):
+        x, y = x.to(device, dtype), y.to(device)
+        if len(seen) * plan.batch_size < 256:
+            seen.append((x, y))
+        progress = (step + 0.5) / (plan.epochs * steps)
+        ramp = plan.overshoot * (min(1.0, progress / ramp_end) if ramp_end else 1.0)
+        rate = state.optimizer.param_groups[0]["lr"] = plan.rate_at(progress)
+        loss = objective(tuned, _shifted(x, plan.shift) if plan.shift else x, y, ramp=ramp)
+        loss.backward()  # type: ignore[no-untyped-call]
+        state.optimizer.step()
+        state.optimizer.zero_grad()
+        total.add_(loss.detach(), alpha=len(x))
+        advance()
+    mean = float(total) / len(train)
+    watchdog.check_health(state.model, mean, joined(seen), done + 1, (done + 1) * steps)
+    return {"loss": mean, "eps": objective.eps * ramp, "learning_rate": rate}
+
+
+def _shifted(x: Tensor, most: int) -> Tensor:
+    """Each image moved by up to `most` pixels each way, with its edge repeated to fill the gap."""
+    padded = F.pad(x, (most,) * 4, mode="replicate")
+    windows = padded.unfold(2, x.shape[2], 1).unfold(3, x.shape[3], 1)
+    down, across = torch.randint(2 * most + 1, (2, len(x)), device=x.device)
+    return windows[torch.arange(len(x), device=x.device), :, down, across]
+
+
+def _record(state: State, epoch: Epoch, plan: Settings) -> None:
+    state.epochs.append(epoch)
+    if plan.select and all(
+        getattr(epoch, plan.select) >= getattr(other, plan.select) for other in state.epochs
+    ):
+        state.keep_as_best()
+    if watchdog.overfit_epoch(state.epochs) == epoch.epoch:
+        kept = (
+            "The best epoch is kept." if plan.select else "select='robust_accuracy' keeps the best."
+        )
+        warnings.warn(
+            f"Catastrophic overfitting in epoch {epoch.epoch}: validation accuracy is "
+            f"{epoch.fgsm_accuracy:.0%} under FGSM but fell to {epoch.robust_accuracy:.0%} under "
+            f"PGD. {kept} A multi-step objective avoids it.",
+            stacklevel=3,
+        )

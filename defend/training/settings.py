@@ -1,0 +1,62 @@
+"""How long and how fast to train."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from torch import nn
+
+from defend.errors import require, unknown
+
+Metric = Literal["clean_accuracy", "fgsm_accuracy", "robust_accuracy"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keywords of `defend.fit`, and a recipe's `[train]` table. See docs/training.md."""
+
+    epochs: int = 5
+    batch_size: int = 128
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: float = 2e-3
+    # (share of training done, share of the learning rate), joined by straight lines
+    schedule: tuple[tuple[float, float], ...] = ((0.0, 0.05), (0.2, 1.0), (1.0, 0.0))
+    momentum: float = 0.9
+    ramp: float | None = None
+    overshoot: float = 1.0
+    shift: int = 0
+    select: Metric | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size"):
+            value = getattr(self, name)
+            require(
+                isinstance(value, int) and value >= 1, f"{name} must be 1 or more, not {value}."
+            )
+        if self.optimizer not in ("adam", "sgd"):
+            raise unknown("optimizer", self.optimizer, ("adam", "sgd"))
+        if self.select is not None and self.select not in get_args(Metric):
+            raise unknown("metric to select on", self.select, get_args(Metric))
+        require(0 <= self.learning_rate < math.inf, "learning_rate must be finite and at least 0.")
+        require(0 <= self.momentum < 1, "momentum must be at least 0 and below 1.")
+        require(self.ramp is None or 0 <= self.ramp <= 1, "ramp must be between 0 and 1.")
+        require(1 <= self.overshoot <= 2, "overshoot must be between 1 and 2.")
+        require(self.shift >= 0, "shift must be at least 0.")
+        times = [time for time, rate in self.schedule if 0 <= time <= 1 and 0 <= rate < math.inf]
+        require(
+            times and len(times) == len(self.schedule) and times == sorted(times),
+            "schedule must list [progress, rate] pairs, with progress rising from 0 to 1.",
+        )
+
+    def rate_at(self, progress: float) -> float:
+        times, rates = zip(*self.schedule, strict=True)
+        return self.learning_rate * float(np.interp(progress, times, rates))
+
+    def optimizer_for(self, model: nn.Module) -> torch.optim.Optimizer:
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        require(weights, "The model has no weights that require a gradient.")
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(weights, self.learning_rate, self.momentum, fused=True)
+        return torch.optim.Adam(weights, self.learning_rate, (self.momentum, 0.999), fused=True)

@@ -1,0 +1,63 @@
+"""Looks at the model after each epoch for the ways in which adversarial training fails."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from defend.attacks.classifier import examine
+from defend.attacks.geometry import Bounds
+from defend.attacks.gradient import fgsm, pgd
+from defend.data.examples import Batch, Examples
+from defend.errors import TrainingError
+from defend.training.history import Epoch
+
+_PROBED = 500  # validation images that are attacked
+_PROBE_STEPS = 10
+_OVERFIT_GAP = 0.2
+_GRACE_STEPS = 40  # before this many, a constant guess may be only a slow start
+
+
+def probe(model: nn.Module, validation: Examples, eps: float, bounds: Bounds) -> dict[str, float]:
+    """Clean accuracy on all the validation data; FGSM and PGD accuracy on a part of it."""
+    with examine(model, validation.sample, bounds) as net:
+
+        def survivors(*batch: Tensor) -> Tensor:
+            return torch.cat([net.predict(x) == y for x, y in net.blocks(*batch)]).float()
+
+        clean = torch.cat([survivors(x, y) for x, y in validation.batches(net.block_size)])
+        x, y = validation.take(_PROBED)
+        one_step = survivors(x, y) * survivors(fgsm(model, x, y, eps, bounds=bounds), y)
+        many = one_step * survivors(pgd(model, x, y, eps, steps=_PROBE_STEPS, bounds=bounds), y)
+    found = {"clean_accuracy": clean, "fgsm_accuracy": one_step, "robust_accuracy": many}
+    return {name: int(right.sum()) / len(right) for name, right in found.items()}
+
+
+def check_health(model: nn.Module, loss: float, batch: Batch, epoch: int, steps: int) -> None:
+    """Stop if the loss is not finite, or if the model guesses one class for a whole mixed batch."""
+    if not math.isfinite(loss) or not all(weight.isfinite().all() for weight in model.parameters()):
+        raise TrainingError(
+            f"The loss is not finite (NaN or infinite) in epoch {epoch}. Lower the learning rate, "
+            "or bring ε in more slowly with `ramp`."
+        )
+    x, y = batch
+    with examine(model, x, None) as net:
+        guesses = net.logits(x.to(net.device, net.dtype)).argmax(1).unique()
+    if len(guesses) == 1 and steps >= _GRACE_STEPS and (y != int(guesses)).float().mean() > 0.25:
+        raise TrainingError(
+            f"Training collapsed to a constant guess in epoch {epoch}: the model calls everything "
+            f"class {int(guesses)}. Bring ε in more slowly (ramp=0.5), lower the learning rate or "
+            "ε, or use a wider model."
+        )
+
+
+def overfit_epoch(epochs: Sequence[Epoch]) -> int | None:
+    """The first epoch in which multi-step accuracy fell far from its best while FGSM's held."""
+    best = 0.0
+    for epoch in epochs:
+        if epoch.robust_accuracy is not None and epoch.fgsm_accuracy is not None:
+            if min(best, epoch.fgsm_accuracy) - epoch.robust_accuracy > _OVERFIT_GAP:
+                return epoch.epoch
+            best = max(best, epoch.robust_accuracy)
+    return None
