@@ -22,19 +22,19 @@ from defend.training.objectives import (
 )
 
 __all__ = [
+    "IBP",
+    "PGD",
+    "TRADES",
     "DefendError",
     "Found",
     "Goodfellow",
-    "IBP",
     "Noise",
     "Normalize",
     "Objective",
-    "PGD",
     "Plain",
     "RandomFGSM",
     "Report",
     "Status",
-    "TRADES",
     "Threshold",
     "TrainingError",
     "deepfool",

@@ -150,7 +150,7 @@ class _Search:
 def nearest_mistakes(
     net: Classifier, x: Tensor, y: Tensor, method: Method, start: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each image: the nearest mistake (or last point), whether it is one, and the steps taken."""
+    """Each image's nearest mistake (or last point), whether it is one, and the steps taken."""
     search, n = _Search(net, method, x.shape[1:]), len(x)
     best, crossed, iterations = start.flatten(1).clone(), y.new_zeros(n).bool(), y.new_zeros(n)
     nearest, unused = x.new_full((n,), math.inf), x.new_full((n,), 0.0 if method.refine else 1.0)

@@ -30,7 +30,7 @@ def margin(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def soft_margin(logits: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy is softplus of this, so the gradients are parallel, but this one never fades."""
+    """Cross-entropy is softplus of this, so their gradients are parallel; this one never fades."""
     return rivals(logits, y).logsumexp(1) - logit_of(logits, y)
 
 

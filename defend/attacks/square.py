@@ -1,4 +1,4 @@
-"""A gradient-free L∞ search that sees only the model's outputs (after Andriushchenko et al. 2020)."""
+"""A gradient-free L∞ search on the model's outputs alone (after Andriushchenko et al. 2020)."""
 
 from dataclasses import dataclass
 

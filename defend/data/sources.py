@@ -46,7 +46,7 @@ def _download(name: str, folder: Path, split: str) -> None:
 
 
 def load_data(source: str | Path, split: str = "train") -> tuple[Tensor, Tensor]:
-    """Images (N, 1, H, W) in [0, 1] and labels (N,), from a built-in name or a folder of IDX files."""
+    """Images (N, 1, H, W) in [0, 1] and labels (N,), by name or from a folder of IDX files."""
     require(split in ("train", "test"), f"split is train or test, not {split!r}.")
     if source == "mnist-sample":
         folder = Path(__file__).parent / "mnist-sample"

@@ -57,7 +57,7 @@ class Report:
 
     @property
     def certified_accuracy(self) -> float | None:
-        return self.certified and self.certified.value
+        return None if self.certified is None else self.certified.value
 
     @property
     def gradient_masking(self) -> bool:

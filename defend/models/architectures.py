@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,32 +15,55 @@ from defend.models.layers import Threshold
 Shape = tuple[int, ...]
 
 
-def _with_head(body: list[nn.Module], shape: Shape, *widths: int) -> nn.Sequential:
-    """`body`, then fully connected layers of these widths."""
-    require(min(widths) >= 1, f"Layer widths must be at least 1, not {list(widths)}.")
-    features = nn.Sequential(*body)(torch.zeros(1, *shape)).numel()
-    head = [m for sizes in pairwise([features, *widths]) for m in (nn.Linear(*sizes), nn.ReLU())]
-    return nn.Sequential(*body, nn.Flatten(), *head[:-1])
-
-
-def _pooled(channels: Sequence[int], padding: int) -> list[nn.Module]:
-    convolutions = [nn.Conv2d(*sizes, 5, padding=padding) for sizes in pairwise(channels)]
-    return [m for conv in convolutions for m in (conv, nn.ReLU(), nn.MaxPool2d(2))]
+def _network(
+    shape: Shape,
+    classes: int,
+    convolution: Callable[[int, int], nn.Conv2d] | None = None,
+    channels: Sequence[int] = (),
+    hidden: Sequence[int] = (),
+    *,
+    pool: bool = False,
+    threshold: bool = False,
+    batch_norm: bool = False,
+) -> nn.Sequential:
+    """Convolutions with these `channels`, then fully connected layers of the `hidden` widths."""
+    require(min([*channels, *hidden, 1]) >= 1, "Every layer needs a width of at least 1.")
+    model = nn.Sequential(Threshold()) if threshold else nn.Sequential()
+    for before, after in pairwise([shape[0], *channels]):
+        assert convolution is not None
+        model.append(convolution(before, after))
+        model.extend([nn.BatchNorm2d(after)] * batch_norm + [nn.ReLU()] + [nn.MaxPool2d(2)] * pool)
+    widths = [model.eval()(torch.zeros(1, *shape)).numel(), *hidden]
+    model.append(nn.Flatten())
+    for before, after in pairwise(widths):
+        model.extend(
+            [nn.Linear(before, after)] + [nn.BatchNorm1d(after)] * batch_norm + [nn.ReLU()]
+        )
+    return model.append(nn.Linear(widths[-1], classes)).train()
 
 
 def mlp(shape: Shape, classes: int, *, hidden: tuple[int, ...] = (500, 150)) -> nn.Sequential:
     """Fully connected. With no hidden layers it is softmax regression."""
-    return _with_head([], shape, *hidden, classes)
+    return _network(shape, classes, hidden=hidden)
 
 
-def lenet(shape: Shape, classes: int) -> nn.Sequential:
-    """Caffe's LeNet, with a ReLU after each convolution."""
-    return _with_head(_pooled([shape[0], 20, 50], padding=0), shape, 500, classes)
+def lenet(
+    shape: Shape,
+    classes: int,
+    *,
+    channels: tuple[int, ...] = (20, 50),
+    hidden: tuple[int, ...] = (500,),
+    threshold: bool = False,
+) -> nn.Sequential:
+    """Pooled 5×5 convolutions; by default Caffe's LeNet, with a ReLU after each."""
+    convolution = partial(nn.Conv2d, kernel_size=5)
+    return _network(shape, classes, convolution, channels, hidden, pool=True, threshold=threshold)
 
 
 def madry(shape: Shape, classes: int) -> nn.Sequential:
     """The MNIST network of Madry et al. 2018."""
-    return _with_head(_pooled([shape[0], 32, 64], padding=2), shape, 1024, classes)
+    convolution = partial(nn.Conv2d, kernel_size=5, padding=2)
+    return _network(shape, classes, convolution, (32, 64), (1024,), pool=True)
 
 
 def strided(
@@ -47,16 +71,15 @@ def strided(
     classes: int,
     *,
     channels: tuple[int, ...] = (16, 32),
-    hidden: int = 100,
+    hidden: tuple[int, ...] = (100,),
     threshold: bool = False,
+    batch_norm: bool = False,
 ) -> nn.Sequential:
-    """Two 4×4 convolutions of stride 2, then 3×3 ones; by default Wong et al.'s network."""
-    require(min(channels, default=1) >= 1, f"channels must be at least 1, not {list(channels)}.")
-    body: list[nn.Module] = [Threshold()] if threshold else []
-    for i, sizes in enumerate(pairwise([shape[0], *channels])):
-        kernel, stride = (4, 2) if i < 2 else (3, 1)
-        body += [nn.Conv2d(*sizes, kernel, stride, padding=1), nn.ReLU()]
-    return _with_head(body, shape, hidden, classes)
+    """4×4 convolutions of stride 2; by default the network of Wong et al. 2020."""
+    convolution = partial(nn.Conv2d, kernel_size=4, stride=2, padding=1)
+    return _network(
+        shape, classes, convolution, channels, hidden, threshold=threshold, batch_norm=batch_norm
+    )
 
 
 ARCHITECTURES: dict[str, Callable[..., nn.Sequential]] = {

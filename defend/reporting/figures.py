@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,7 +18,7 @@ from defend.reporting.summary import NORMS
 # Okabe and Ito's colours, which colour-blind readers can tell apart; then the dashes change.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", ":", "-.")
-_STYLE = {
+_STYLE: Any = {
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -27,7 +28,7 @@ _STYLE = {
     "svg.hashsalt": "defend",
     "text.parse_math": False,
 }
-Style = dict[str, str]
+Style = dict[str, Any]
 
 
 def _accuracy_axis(axes: Axes, label: str) -> None:
@@ -78,8 +79,8 @@ _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
 
 
 def figures(runs: list[Record]) -> Iterator[tuple[str, str]]:
-    """The name and SVG of each figure that has something to show. A variant's seeds share a style."""
-    styles = {
+    """The name and SVG of each figure that is not empty. A variant's seeds share a style."""
+    styles: dict[str, Style] = {
         name: {
             "color": _COLOURS[i % len(_COLOURS)],
             "ls": _DASHES[i // len(_COLOURS) % len(_DASHES)],

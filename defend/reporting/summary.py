@@ -90,7 +90,7 @@ def seed_spreads(runs: list[Record]) -> Iterator[str]:
             clean, robust = (
                 [run[f"{kind}_accuracy"] for run in group] for kind in ("clean", "robust")
             )
-            yield f"{name} over {len(group)} seeds: clean {_spread(clean)}; robust {_spread(robust)}."
+            yield f"{name}, {len(group)} seeds: clean {_spread(clean)}; robust {_spread(robust)}."
 
 
 def _spread(values: list[float]) -> str:

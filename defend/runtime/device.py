@@ -79,7 +79,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def batch_size_for(model: nn.Module, x: Tensor) -> int:
-    """As many inputs like `x` as keep their activations in a CPU's cache, or within 1 GB of a GPU."""
+    """As many inputs like `x` as keep their activations in a CPU's cache, or in 1 GB of a GPU."""
     sizes: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:

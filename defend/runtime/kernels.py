@@ -52,7 +52,7 @@ def _conv2d(
     if not (thin and input.requires_grad):
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     out = F.conv2d(input.detach(), weight, bias, stride, padding, dilation)
-    return _ThinGradient.apply(out, input, weight, (dilation, padding, stride))  # type: ignore[no-untyped-call,no-any-return]
+    return _ThinGradient.apply(out, input, weight, (dilation, padding, stride))  # type: ignore[no-any-return]
 
 
 def _max_pool2d(input: Tensor, kernel_size: _Pair, stride: Any = None, **options: Any) -> Tensor:
@@ -107,7 +107,7 @@ class Tuned(nn.Module):
 
     def __init__(self, model: nn.Module, *, bfloat16: bool = False) -> None:
         super().__init__()
-        self.model, self.bfloat16, self.training = model, bfloat16, model.training
+        self.model, self.reduced, self.training = model, bfloat16, model.training
         self.layers = list(layers_of(model))
         # ReLU commutes with max-pooling, and after it has a quarter of the work.
         for i in range(len(self.layers) - 1):
@@ -115,15 +115,12 @@ class Tuned(nn.Module):
             if list(map(type, pair)) == [nn.ReLU, nn.MaxPool2d] and not any(map(has_hooks, pair)):
                 self.layers[i : i + 2] = reversed(pair)
 
-    def precision(self) -> torch.autocast:
-        return torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16)
-
     def forward(self, x: Tensor) -> Tensor:
         dtype = x.dtype
-        with self.precision(), _Kernels():
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.reduced), _Kernels():
             for layer in self.layers:
                 x = layer(x)
-        return x.to(dtype) if self.bfloat16 else x
+        return x.to(dtype) if self.reduced else x
 
 
 def tune(model: nn.Module, x: Tensor, *, training: bool = False) -> nn.Module:

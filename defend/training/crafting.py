@@ -85,4 +85,4 @@ def loss_and_input_gradient(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Ten
             unfading_loss(logits, y), [x, *weights], allow_unused=True
         )
     value = F.cross_entropy(logits.detach(), y)
-    return _Precomputed.apply(value, 1 / len(x), rest, *weights), wrt_x  # type: ignore[no-untyped-call]
+    return _Precomputed.apply(value, 1 / len(x), rest, *weights), wrt_x

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from defend.data.examples import Data, Examples, examples, joined
+from defend.data.examples import Batch, Data, Examples, examples, joined
 from defend.errors import require, unknown
 from defend.runtime.checks import check_labels, check_model
 from defend.runtime.device import choose_device, isolated, mode, placement, seed_generators
@@ -52,7 +51,6 @@ def fit(
     require(validation is not None or not plan.select, "select needs validation data.")
     train = examples(data, objective.bounds)
     held_out = None if validation is None else examples(validation, objective.bounds)
-    require(not plan.shift or train.sample.dim() == 4, "shift needs images (N, C, H, W).")
     if seed is None:
         seed = int(torch.randint(2**31, (), device="cpu"))
     home, _ = placement(model, train.sample)
@@ -83,7 +81,7 @@ def fit(
                 if resume is not None:
                     state.save(Path(resume))
                 shown = {k.removesuffix("_accuracy"): v for k, v in record.items() if "acc" in k}
-                bar.set_postfix(epoch=number, loss=epoch.loss, **shown)
+                bar.set_postfix({"epoch": number, "loss": epoch.loss, **shown}, refresh=False)
                 if on_epoch is not None:
                     on_epoch(epoch)
         if state.best:
@@ -119,31 +117,22 @@ def _epoch(
     steps, done = train.steps(plan.batch_size), len(state.epochs)
     ramp_end = objective.default_ramp if plan.ramp is None else plan.ramp
     total = torch.zeros((), device=device)
-    seen = []
+    seen: list[Batch] = []
     for step, (x, y) in enumerate(train.batches(plan.batch_size, shuffle=True), done * steps):
         x, y = x.to(device, dtype), y.to(device)
         if len(seen) * plan.batch_size < 256:
             seen.append((x, y))
         progress = (step + 0.5) / (plan.epochs * steps)
         ramp = plan.overshoot * (min(1.0, progress / ramp_end) if ramp_end else 1.0)
-        rate = state.optimizer.param_groups[0]["lr"] = plan.rate_at(progress)
-        loss = objective(tuned, _shifted(x, plan.shift) if plan.shift else x, y, ramp=ramp)
-        loss.backward()  # type: ignore[no-untyped-call]
-        state.optimizer.step()
-        state.optimizer.zero_grad()
+        rate = plan.rate_at(progress)
+        loss = objective(tuned, x, y, ramp=ramp)
+        loss.backward()
+        plan.step(state.optimizer, rate)
         total.add_(loss.detach(), alpha=len(x))
         advance()
     mean = float(total) / len(train)
     watchdog.check_health(state.model, mean, joined(seen), done + 1, (done + 1) * steps)
     return {"loss": mean, "eps": objective.eps * ramp, "learning_rate": rate}
-
-
-def _shifted(x: Tensor, most: int) -> Tensor:
-    """Each image moved by up to `most` pixels each way, with its edge repeated to fill the gap."""
-    padded = F.pad(x, (most,) * 4, mode="replicate")
-    windows = padded.unfold(2, x.shape[2], 1).unfold(3, x.shape[3], 1)
-    down, across = torch.randint(2 * most + 1, (2, len(x)), device=x.device)
-    return windows[torch.arange(len(x), device=x.device), :, down, across]
 
 
 def _record(state: State, epoch: Epoch, plan: Settings) -> None:

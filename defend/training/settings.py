@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from defend.errors import require, unknown
@@ -26,7 +27,8 @@ class Settings:
     momentum: float = 0.9
     ramp: float | None = None
     overshoot: float = 1.0
-    shift: int = 0
+    max_grad_norm: float | None = None
+    l1_decay: float = 0.0
     select: Metric | None = None
 
     def __post_init__(self) -> None:
@@ -43,7 +45,10 @@ class Settings:
         require(0 <= self.momentum < 1, "momentum must be at least 0 and below 1.")
         require(self.ramp is None or 0 <= self.ramp <= 1, "ramp must be between 0 and 1.")
         require(1 <= self.overshoot <= 2, "overshoot must be between 1 and 2.")
-        require(self.shift >= 0, "shift must be at least 0.")
+        require(
+            self.max_grad_norm is None or self.max_grad_norm > 0, "max_grad_norm must be positive."
+        )
+        require(0 <= self.l1_decay < math.inf, "l1_decay must be finite and at least 0.")
         times = [time for time, rate in self.schedule if 0 <= time <= 1 and 0 <= rate < math.inf]
         require(
             times and len(times) == len(self.schedule) and times == sorted(times),
@@ -60,3 +65,16 @@ class Settings:
         if self.optimizer == "sgd":
             return torch.optim.SGD(weights, self.learning_rate, self.momentum, fused=True)
         return torch.optim.Adam(weights, self.learning_rate, (self.momentum, 0.999), fused=True)
+
+    def step(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
+        """Apply the gradients at this learning rate, and clear them."""
+        (group,) = optimizer.param_groups
+        group["lr"] = rate
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(group["params"], self.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        if self.l1_decay:
+            with torch.no_grad():
+                for weight in (w for w in group["params"] if w.dim() > 1):
+                    weight.copy_(F.softshrink(weight, rate * self.l1_decay))
