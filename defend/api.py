@@ -1,6 +1,7 @@
 """The public interface. Use these names as `defend.NAME`."""
 
 from defend.attacks.deepfool import Found, Status, deepfool
+from defend.attacks.eight_bit import to_8bit
 from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
 from defend.data.sources import load_data
 from defend.errors import DefendError, TrainingError
@@ -46,4 +47,5 @@ __all__ = [
     "load",
     "load_data",
     "pgd",
+    "to_8bit",
 ]

@@ -118,7 +118,8 @@ class Classifier:
 def examine(model: nn.Module, x: Tensor, bounds: Bounds) -> Iterator[Classifier]:
     """Check the model and inputs, and hold the model still while it is attacked."""
     check_inputs(x, bounds)
-    with isolated(placement(model, x)[0]), without_tf32(), mode(model, training=False):
+    device, _ = placement(model, x)
+    with isolated(device), without_tf32(device), mode(model, training=False):
         yield Classifier(model, x, bounds)
 
 

@@ -10,6 +10,11 @@ from defend.attacks.geometry import Bounds, rescaled
 _NEWTON_STEPS = 2
 
 
+def room(x: Tensor, sign: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """How far each pixel can go in the direction of `sign`."""
+    return torch.maximum((bounds[0] - x).mul_(sign), (bounds[1] - x).mul_(sign))
+
+
 def shortest_step(x: Tensor, w: Tensor, rise: Tensor, norm: float, bounds: Bounds) -> Tensor:
     """The least r with w·r = rise and x + r inside the bounds; `x` and `w` are (N, D).
 
@@ -26,13 +31,12 @@ def shortest_step(x: Tensor, w: Tensor, rise: Tensor, norm: float, bounds: Bound
     if bounds is None:
         return sign * speed * (need / rate.sum(1, keepdim=True).clamp_min(1e-12))
 
-    low, high = bounds
-    room = ((low + high) / 2 - x).mul_(sign).add_((high - low) / 2)
-    reach, moved, free = torch.zeros_like(need), torch.zeros_like(need), room.sign()
+    limit = room(x, sign, bounds)
+    reach, moved, free = torch.zeros_like(need), torch.zeros_like(need), limit.sign()
     for i in range(_NEWTON_STEPS + 1):
         slope = (rate * free).sum(1, keepdim=True).clamp_min_(1e-12)
         reach += (need - moved) / slope
-        step = torch.minimum(speed * reach, room)
+        step = torch.minimum(speed * reach, limit)
         if i < _NEWTON_STEPS:
-            moved, free = (weight * step).sum(1, keepdim=True), (room - step).sign_()
+            moved, free = (weight * step).sum(1, keepdim=True), (limit - step).sign_()
     return step.mul_(sign)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from defend.data.examples import Batch, Data, Examples, examples, spread
 from defend.errors import look_up, require
 from defend.evaluation import findings
 from defend.evaluation.audit import ATTACKS, STAGES, UNBROKEN, Effort
-from defend.evaluation.block import METHODS, Outcomes, measure
+from defend.evaluation.block import METHODS, Measured, Outcomes, measure
 from defend.evaluation.certify import can_certify
 from defend.evaluation.distances import Distances
 from defend.evaluation.report import Report
@@ -70,7 +71,7 @@ def evaluate(
 
     with examine(model, given.sample, bounds) as net:
         count = math.ceil(len(indices) / net.block_size)
-        generator, blocks = net.generator(seed), []
+        generator, blocks = net.generator(seed), list[Measured]()
         with progress_bar(
             "evaluating" if progress else None, count * (len(stages) + len(METHODS))
         ) as bar:
@@ -80,7 +81,7 @@ def evaluate(
             ):
                 x, y = part.to(net.device), part_labels.to(net.device)
                 measured, worst = measure(net, x, y, eps, sizes, stages, generator, bar.update)
-                blocks.append(measured)
+                blocks.append(replace(measured, examples=[]) if blocks else measured)
                 part.copy_(worst)
 
     audited = Verdicts.join([block.verdicts for block in blocks])

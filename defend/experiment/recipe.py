@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,12 @@ class _Layout:
 
     description: str = ""
     seeds: tuple[int, ...] = (0,)
-    data: Table = field(default_factory=dict)
-    model: Table = field(default_factory=dict)
-    objective: Table = field(default_factory=dict)
-    train: Table = field(default_factory=dict)
-    evaluate: Table = field(default_factory=dict)
-    variants: dict[str, Table] = field(default_factory=dict)
+    data: Table | None = None
+    model: Table | None = None
+    objective: Table | None = None
+    train: Table | None = None
+    evaluate: Table | None = None
+    variants: dict[str, Table] | None = None
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,9 @@ def _named(table: Table) -> Table:
 
 
 def _choice(
-    table: Table, where: str, default: str, known: dict[str, Any], skip: int
+    table: Table | None, where: str, default: str, known: dict[str, Any], skip: int
 ) -> tuple[str, Table]:
-    options = dict(table)
+    options = dict(table or {})
     name = str(options.pop("name", default))
     return name, checked(options, look_up(where, name, known), where, skip)
 

@@ -56,13 +56,12 @@ def merged(base: Table, change: Table) -> Table:
     return result
 
 
-def checked(table: Any, target: Callable[..., Any], where: str, skip: int = 0) -> Table:
-    """`table` as arguments for `target`, with the types that its parameters declare."""
-    require(isinstance(table, dict), f"{where} must be a table, not {table!r}.")
+def checked(table: Table | None, target: Callable[..., Any], where: str, skip: int = 0) -> Table:
+    """`table` as arguments for `target`: of the types that it declares, with its defaults."""
     prefix = f"{where}." if where else ""
     parameters = dict(list(inspect.signature(target).parameters.items())[skip:])
-    arguments = {}
-    for key, value in table.items():
+    arguments = {name: parameter.default for name, parameter in parameters.items()}
+    for key, value in (table or {}).items():
         if key not in parameters:
             raise unknown("key", prefix + key, [prefix + name for name in parameters])
         given = number(value, prefix + key) if key == "eps" and isinstance(value, str) else value

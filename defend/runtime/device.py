@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,9 +66,10 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
+def without_tf32(device: torch.device) -> Iterator[None]:
     """CUDA convolutions round float32 to ten bits by default, which must not decide a verdict."""
-    backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

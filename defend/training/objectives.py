@@ -117,6 +117,7 @@ class RandomFGSM(Objective):
     step: float = 1.25
     noise: float = 1.0
     project: bool = True
+    default_ramp = 0.3
 
     def __post_init__(self) -> None:
         super().__post_init__()

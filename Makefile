@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint peers
+
+demo: .venv/installed
+	$(BIN)/defend train quickstart
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The libraries that benchmarks/ compares with. Some pin old dependencies, hence --no-deps.
+peers: .venv/installed
+	$(BIN)/pip install foolbox adversarial-robustness-toolbox
+	$(BIN)/pip install --no-deps torchattacks adv-lib pyautoattack
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@

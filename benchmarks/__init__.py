@@ -1,0 +1,1 @@
+"""Speed and strength beside other libraries. See docs/benchmarks.md."""

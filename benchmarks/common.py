@@ -1,0 +1,102 @@
+"""Models, timing and tables for the benchmarks."""
+
+import argparse
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+import defend
+from defend.data.examples import Batch, spread
+from defend.models.architectures import Blueprint
+from defend.runtime.device import choose_device, has_fast_bfloat16
+from defend.storage import checkpoint
+
+sys.modules["visdom"] = types.ModuleType("visdom")  # adv-lib imports it, and it does not build
+DEVICE = choose_device()
+_TRAINED_HERE = {"mlp": ("mlp", defend.Plain()), "pgd": ("strided", defend.PGD(0.3))}
+
+
+def _trades(path: Path) -> nn.Module:
+    """The MNIST network that Zhang et al. published."""
+    layers: list[nn.Module] = []
+    for before, after in ((1, 32), (32, 64)):
+        layers += [nn.Conv2d(before, after, 3), nn.ReLU(), nn.Conv2d(after, after, 3), nn.ReLU()]
+        layers += [nn.MaxPool2d(2)]
+    layers += [nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Linear(200, 10))
+    model.load_state_dict(load_file(path))
+    return model
+
+
+def _load(name: str, trades: Path | None) -> nn.Module:
+    if name == "trades":
+        assert trades is not None
+        return _trades(trades)
+    if name not in _TRAINED_HERE:
+        return defend.load(name)
+    path = Path("runs/benchmarks") / f"{name}.safetensors"
+    if not path.exists():
+        architecture, objective = _TRAINED_HERE[name]
+        blueprint = Blueprint(architecture, (1, 28, 28), 10)
+        torch.manual_seed(0)
+        model = blueprint.build()
+        defend.fit(model, defend.load_data("mnist"), objective, epochs=4, learning_rate=4e-3)
+        checkpoint.save(path, model, checkpoint.Card(blueprint, "mnist", 0.3))
+    return defend.load(path)
+
+
+def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
+    """Each model that the command line chooses, with its evenly spread test images."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("models", nargs="*", help=f"default: {' '.join(sizes)}")
+    parser.add_argument("--n", type=int, help="images for each model")
+    parser.add_argument("--trades", type=Path, help="the TRADES authors' weights, as safetensors")
+    arguments = parser.parse_args()
+    x, y = defend.load_data("mnist", "test")
+    for name in arguments.models or [
+        name for name in sizes if name != "trades" or arguments.trades
+    ]:
+        rows = spread(len(x), arguments.n or sizes.get(name, 500))
+        model = _load(name, arguments.trades).to(DEVICE).eval().requires_grad_(False)
+        yield name, model, (x[rows].to(DEVICE), y[rows].to(DEVICE))
+
+
+def timed(job: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = job(*arguments, **keywords)
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def fastest(runs: list[tuple[float, Any]]) -> tuple[float, Any]:
+    return min(runs, key=lambda run: run[0])
+
+
+def in_batches(attack: Callable[[Tensor, Tensor], Tensor], data: Batch, size: int) -> Tensor:
+    return torch.cat([attack(x, y) for x, y in zip(*(t.split(size) for t in data), strict=True)])
+
+
+def right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with torch.no_grad():
+        return torch.cat([model(batch).argmax(1) for batch in x.split(128)]) == y
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names: str) -> None:
+    print(
+        f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads, "
+        f"bfloat16 instructions: {has_fast_bfloat16(DEVICE)}\n"
+    )
+    row(*names)
+    row(*["---"] * len(names))

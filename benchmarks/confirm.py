@@ -1,0 +1,41 @@
+"""Second opinions on the shipped robust models at ε = 0.3. Nothing here is timed.
+
+Their first layer is a steep threshold, which could hide weakness from gradient attacks. So beside
+AutoAttack, PGD runs behind that layer, on exactly the box that the layer maps the ε-ball to.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.audit import EPS, autoattack
+from benchmarks.common import cases, header, in_batches, right, row
+from defend.attacks.geometry import UNIT, box
+from defend.runtime.kernels import tune
+from defend.training.crafting import ascend, unfading_loss
+
+
+def behind_threshold(model: nn.Sequential, x: Tensor, y: Tensor) -> Tensor:
+    low, high = map(model[0], box(x, EPS, UNIT))
+    body, survived = tune(model[1:], x[:4]), right(model, x, y)
+    steps = [(1 - i / 40) ** 2 for i in range(40)]
+    for _ in range(3):
+        start = torch.lerp(low, high, torch.rand_like(x))
+        survived &= right(
+            body, ascend(body, start, partial(unfading_loss, y=y), steps, (low, high)), y
+        )
+    return survived
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    header("model", "images", "PGD behind the threshold", "AutoAttack")
+    for name, model, data in cases({"fast": 500, "robust": 500}):
+        behind = in_batches(partial(behind_threshold, model), data, 125)
+        standard = autoattack(tune(model, data[0][:4]), data, 250)
+        row(name, len(behind), f"{behind.float().mean():.1%}", f"{standard.float().mean():.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+import copy
+import os
+import socket
+
+import pytest
+import torch
+from hypothesis import settings
+from torch import nn
+
+import defend
+from defend.models.architectures import lenet, strided
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline(tmp_path_factory):
+    """No W&B account, no data root, and no connection beyond loopback."""
+    scratch = tmp_path_factory.mktemp("home")
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        if host not in ("localhost", "127.0.0.1"):
+            raise socket.gaierror("tests have no network")
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [
+            n for n in os.environ if n.startswith("WANDB_") or n.lower().endswith("_proxy")
+        ]:
+            patch.delenv(name)
+        for name in (
+            "DEFEND_DATA",
+            "WANDB_DATA_DIR",
+            "WANDB_CACHE_DIR",
+            "WANDB_CONFIG_DIR",
+            "NETRC",
+        ):
+            patch.setenv(name, str(scratch / name))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setattr(socket, "getaddrinfo", loopback_only)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def train_set():
+    return defend.load_data("mnist-sample")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """Forty test digits."""
+    x, y = defend.load_data("mnist-sample", "test")
+    return x[::50].clone(), y[::50].clone()
+
+
+@pytest.fixture(scope="session")
+def trained(train_set):
+    torch.manual_seed(0)
+    model = lenet((1, 28, 28), 10, channels=(8, 16), hidden=(32,))
+    defend.fit(model, train_set, defend.Plain(), epochs=1, learning_rate=0.01, progress=False)
+    return model.eval()
+
+
+@pytest.fixture
+def cnn(trained):
+    """A small undefended CNN that a test may change."""
+    return copy.deepcopy(trained)
+
+
+@pytest.fixture
+def noisy_net():
+    """Untrained, with dropout and batch norm."""
+    model = strided((1, 28, 28), 10, channels=(4, 8), hidden=(16,), batch_norm=True)
+    return model.insert(len(model) - 1, nn.Dropout(0.3))

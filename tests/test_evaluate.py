@@ -1,0 +1,158 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import Wrapped, linear, predict
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import defend
+from defend.attacks import classifier
+from defend.evaluation.statistics import wilson
+from defend.intervals import obstacle, worst_logits
+
+
+def kinds(report):
+    return {finding.kind for finding in report.findings}
+
+
+def test_wilson_intervals_match_published_values():
+    # Newcombe 1998, "Two-sided confidence intervals for the single proportion", method 3.
+    for successes, n, low, high in [(81, 263, 0.2553, 0.3662), (0, 20, 0, 0.1611)]:
+        found = wilson(successes, n)
+        assert (found.low, found.high) == pytest.approx((low, high), abs=1e-4)
+
+
+@pytest.mark.parametrize("effort", ["default", "full"])
+def test_a_linear_models_exact_robust_accuracy_is_found_and_certified(effort):
+    model, x = linear(20, 5), torch.rand(200, 20).double()
+    y = predict(model, x)
+    toward = model.weight - model.weight[y, None]
+    corners = (x[:, None] + 0.05 * toward.sign()).clamp(0, 1)
+    exact = ((toward * corners).sum(2) + model.bias - model.bias[y, None]).amax(1) <= 0
+    report = defend.evaluate(model, (x, y), 0.05, effort=effort)
+    assert 0.1 < report.robust_accuracy < 0.9
+    assert [attack is None for attack in report.broken_by] == exact.tolist()
+    assert report.certified_accuracy == report.robust_accuracy
+    assert not report.findings
+
+
+def test_the_report_is_true_of_the_users_model(cnn, digits, monkeypatch):
+    monkeypatch.setattr(classifier, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(classifier, "batch_size_for", lambda *_: 16)
+    x, y = digits
+    report = defend.evaluate(cnn, digits, 0.08, n=20)
+    x, y = x[report.indices], y[report.indices]
+    survived = torch.cat([predict(cnn, image[None]) for image in report.adversarial]) == y
+    assert (report.n, report.clean.n, report.fgsm.n) == (20, 40, 40)
+    assert report.fgsm == defend.fgsm_sweep(cnn, digits, report.fgsm.epsilons)
+    assert 0 < report.robust_accuracy == int(survived.sum()) / 20 < 1
+    assert survived.tolist() == [attack is None for attack in report.broken_by]
+    assert (report.adversarial - x).abs().max() <= 0.08 + 1e-6
+    assert 0 <= report.adversarial.min() <= report.adversarial.max() <= 1
+    curve = report.worst_case
+    assert curve.accuracy == sorted(curve.accuracy, reverse=True)
+    assert curve.at(0.08) == report.robust
+    assert curve.at(0).value == int((predict(cnn, x) == y).sum()) / 20
+    assert not survived[predict(cnn, defend.pgd(cnn, x, y, 0.08, restarts=3)) != y].any()
+
+
+def test_every_form_of_data_gives_the_same_report(cnn, digits):
+    dataset = TensorDataset(*digits)
+    forms = [
+        dataset,
+        Subset(dataset, range(40)),
+        DataLoader(dataset, 7, shuffle=True, drop_last=True),
+        DataLoader(dataset, 7, sampler=range(40)),
+    ]
+    expected = defend.evaluate(cnn, digits, 0.3, n=9)
+    for data in forms:
+        report = defend.evaluate(cnn, data, 0.3, n=9)
+        assert report.fgsm == expected.fgsm
+        assert report.adversarial.equal(expected.adversarial)
+
+
+def test_fgsm_training_is_flagged_for_masking(digits):
+    report = defend.evaluate(defend.load("goodfellow"), digits)
+    assert report.eps == 0.25
+    assert report.fgsm.at(0.25).value > 0.85
+    assert report.robust_accuracy < 0.2
+    assert report.gradient_masking is True
+    assert "not robustness" in str(report)
+
+
+def test_a_robust_model_is_not(digits):
+    report = defend.evaluate(defend.load("fast"), digits, n=12)
+    assert report.robust_accuracy > 0.8
+    assert report.gradient_masking is False
+
+
+def test_a_model_without_gradients_falls_to_the_gradient_free_search(cnn, digits):
+    report = defend.evaluate(Wrapped(cnn, lambda x: (x * 255).round() / 255), digits, 0.3, n=12)
+    assert report.robust_accuracy == 0
+    assert kinds(report) == {"gradient_masking", "gradient_free_ahead", "zero_gradients"}
+    assert "40 of 40" in str(report)
+
+
+def test_label_leaking_is_named():
+    # The gradient points the wrong way, so FGSM mends the model's mistakes.
+    model, x = linear(5, 2), torch.rand(50, 5).double()
+    model.bias[:] = -model.weight.sum(1) / 2
+    y = predict(model, x)
+    y[:20] = 1 - y[:20]
+    report = defend.evaluate(Wrapped(model, lambda x: 2 * x.detach() - x), (x, y), 0.9)
+    assert "label_leaking" in kinds(report)
+    assert max(report.fgsm.accuracy) == report.clean_accuracy == 0.6
+
+
+def test_a_randomised_model_is_named(cnn, digits):
+    state = torch.get_rng_state()
+    report = defend.evaluate(
+        Wrapped(cnn, lambda x: x + 0.05 * torch.randn_like(x)), digits, 0.3, n=10
+    )
+    assert "randomised" in kinds(report)
+    assert report.robust_accuracy == 0
+    assert state.equal(torch.get_rng_state())
+
+
+def small_network():
+    model = nn.Sequential(
+        *(defend.Normalize(0.1, 0.9), defend.Threshold(4), nn.Conv2d(1, 3, 2, padding=1)),
+        *(nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout()),
+        *(nn.Sequential(nn.Linear(12, 6), nn.BatchNorm1d(6), nn.Tanh()), nn.Linear(6, 3)),
+    )
+    nn.init.normal_(model[3].weight)
+    model(torch.rand(8, 1, 3, 3))
+    return model.eval().requires_grad_(False)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 999), st.floats(0.001, 0.2))
+def test_no_attack_breaks_a_certified_image(seed, eps):
+    torch.manual_seed(seed)
+    model, x = small_network(), torch.rand(30, 1, 3, 3)
+    y, low, high = predict(model, x), (x - eps).clamp(0, 1), (x + eps).clamp(0, 1)
+    bound = worst_logits(model, low, high, y)
+    corners = torch.tensor(list(itertools.product([0.0, 1.0], repeat=9))).view(-1, 1, 1, 3, 3)
+    attacked = [defend.pgd(model, x, y, eps, steps=10), defend.fgsm(model, x, y, eps)]
+    points = torch.cat([torch.lerp(low, high, corners), torch.stack(attacked)])
+    logits = model(points.flatten(0, 1)).view(len(points), 30, 3)
+    assert (logits - logits[:, range(30), y, None] <= bound + 1e-5).all()
+    certified = (bound < 0).sum(1) == 2
+    assert (defend.deepfool(model, x, y, norm="inf").distance[certified] > eps).all()
+
+
+def test_only_layers_with_a_known_rule_are_certified(cnn, digits):
+    class Doubled(nn.ReLU):
+        def forward(self, x):
+            return -2 * x
+
+    assert obstacle(cnn) is None
+    assert "Doubled" in obstacle(nn.Sequential(Doubled(), cnn))
+    assert defend.evaluate(Wrapped(cnn), digits, 0.5, n=2).certified_accuracy is None
+    with pytest.raises(defend.DefendError, match="Wrapped has no interval rule"):
+        defend.IBP()(Wrapped(cnn), *digits)
+    cnn[1].register_forward_hook(lambda _, __, out: -out)
+    assert "ReLU" in obstacle(cnn)

@@ -1,0 +1,63 @@
+import pytest
+
+import defend
+from defend import catalog
+from defend.experiment.recipe import read_recipe
+
+
+@pytest.mark.parametrize("name", catalog.recipes())
+def test_every_shipped_recipe_resolves(name):
+    recipe = read_recipe(name)
+    assert recipe.description
+    assert all(job.eps in (0.25, 0.3) for job in recipe.jobs)
+
+
+def test_overrides_win_over_variants():
+    jobs = read_recipe(
+        "quickstart",
+        [
+            "seeds=[1,2]",
+            "train.epochs=9",
+            "objective.eps=8/255",
+            "model.name=mlp",
+            "variants.pgd.objective.steps=7",
+        ],
+    ).jobs
+    assert [job.label for job in jobs[:3]] == ["plain-seed1", "plain-seed2", "goodfellow-seed1"]
+    assert {(job.train.epochs, job.eps, job.model) for job in jobs} == {(9, 8 / 255, "mlp")}
+    assert jobs[-1].objective == defend.PGD(8 / 255, steps=7)
+
+
+def test_another_name_drops_the_old_names_options_but_keeps_eps():
+    (job,) = read_recipe("fast", ["objective=goodfellow", "model=madry", "data=fashion-mnist"]).jobs
+    assert (job.objective, job.model_options) == (defend.Goodfellow(0.3), {})
+    assert job.data.name == "fashion-mnist"
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    text = catalog.recipes()["fast"].read_text(encoding="utf-8")
+    (tmp_path / "fast.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_recipe(str(tmp_path / "fast.toml")) == read_recipe("fast")
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("train.epoch=3", "Did you mean 'train.epochs'"),
+        ("trian.epochs=3", "Did you mean 'train'"),
+        ("model.name=lenat", "Did you mean 'lenet'"),
+        ("model.width=3", "model.width"),
+        ("objective.eps=big", "number"),
+        ("objective.eps=nan", "finite"),
+        ("objective.eps=8", "8/255"),
+        ("evaluate.eps=-1", "at least 0"),
+        ("train.epochs=many", "train.epochs"),
+        ("evaluate.effort=hard", "evaluate.effort"),
+        ("seeds=[1,1]", "seeds"),
+        ("variants.a/b.train.epochs=1", "folder"),
+        ("epochs", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_named(override, cause):
+    with pytest.raises(defend.DefendError, match=cause):
+        read_recipe("goodfellow", [override])
