@@ -102,17 +102,7 @@ def test_wandb_holds_the_same_curves(finished):
     lines = python("-m", "wandb", "leet", "inspect", "--json", logged).stdout.splitlines()
     records = [json.loads(line) for line in lines]
 
-    def values(kind, field):
-        groups = [record[kind].get(field, []) for record in records if kind in record]
-        return [
-            {
-                item.get("key") or ".".join(item["nested_key"]): json.loads(item["value_json"])
-                for item in group
-            }
-            for group in groups
-        ]
-
-    history = values("history", "item")
+    history = [record["history"]["item"] for record in records if "history" in record]
     for name in ("fgsm", "worst_case"):
         curve = [
             (row["eps"], row[f"{name}/accuracy"]) for row in history if f"{name}/accuracy" in row
@@ -120,7 +110,8 @@ def test_wandb_holds_the_same_curves(finished):
         assert curve == list(zip(run[name]["epsilons"], run[name]["accuracy"], strict=True))
     losses = [(row["epoch"], row["train/loss"]) for row in history if "train/loss" in row]
     assert losses == [(epoch["epoch"], epoch["loss"]) for epoch in run["history"]["epochs"]]
-    summary = {key: value for group in values("summary", "update") for key, value in group.items()}
+    updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
+    summary = {key: value for update in updates for key, value in update.items()}
     assert summary["robust_accuracy"] == run["robust_accuracy"]
     assert any(key.startswith("deepfool/l2_histogram") for row in history for key in row)
     assert list(logged.glob("files/media/images/*.png"))
@@ -144,7 +135,7 @@ def test_the_same_command_resumes_to_the_same_weights(finished, recipe, tmp_path
         assert (tmp_path / run["checkpoint"]).read_bytes() == (
             finished[0] / run["checkpoint"]
         ).read_bytes()
-    assert len({path.name[-12:] for path in tmp_path.glob("wandb/offline-run-*")}) == 3
+    assert len({path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 3
     monkeypatch.setattr(experiment, "fit", interrupt)
     assert invoke("train", recipe, "--out", tmp_path).exit_code == 0
 

@@ -176,3 +176,8 @@ def test_what_is_said_of_an_8_bit_image_holds_when_it_is_read_back(cnn, digits, 
     assert saved.fooled.equal(predict(cnn, back) != y)
     assert (back - x).abs().max() <= (eps or 1)
     assert saved.fooled.sum() >= (predict(cnn, found) != y).sum() - (2 if eps else 0)
+
+
+def test_a_model_that_squeezes_a_batch_of_one(attack, cnn, few):
+    x, y = few[0][:1], few[1][:1]
+    assert attack(Wrapped(cnn, after=torch.squeeze), x, y).equal(attack(Wrapped(cnn), x, y))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.attacks.geometry import Bounds
-from defend.attacks.margins import as_logits, margin
+from defend.attacks.margins import classify, margin
 from defend.errors import require
 from defend.runtime.checks import check_inputs, check_labels, check_model
 from defend.runtime.device import batch_size_for, isolated, mode, placement, without_tf32
@@ -64,7 +64,7 @@ class Classifier:
 
     def _forward(self, model: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
         # The copy protects `x` from a model that works in place.
-        return as_logits(model(x.to(dtype, copy=True))).to(self.dtype)
+        return classify(model, x.to(dtype, copy=True)).to(self.dtype)
 
     def _batched(self, model: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
         if len(x) == 0:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from defend.attacks.margins import as_logits, soft_margin
+from defend.attacks.margins import classify, soft_margin
 from defend.runtime.device import mode
 
 Loss = Callable[[Tensor], Tensor]
@@ -54,7 +54,7 @@ def ascend(
     with crafting(model, dropout=dropout):
         for size in steps:
             point = point.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(loss(as_logits(model(point))), point)
+            (gradient,) = torch.autograd.grad(loss(classify(model, point)), point)
             point = point.detach().add(gradient.sign(), alpha=size)
             if within is not None:
                 point = point.clamp_(*within)
@@ -80,7 +80,7 @@ def loss_and_input_gradient(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Ten
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        logits = as_logits(model(x))
+        logits = classify(model, x)
         wrt_x, *rest = torch.autograd.grad(
             unfading_loss(logits, y), [x, *weights], allow_unused=True
         )

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from defend.attacks.geometry import UNIT, Bounds, box, check_eps, clip, uniform
-from defend.attacks.margins import as_logits
+from defend.attacks.margins import classify
 from defend.errors import require
 from defend.intervals import worst_logits
 from defend.training.crafting import ascend, crafting, loss_and_input_gradient, unfading_loss
 
 
 def _cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(as_logits(model(x)), y)
+    return F.cross_entropy(classify(model, x), y)
 
 
 @dataclass(frozen=True)
@@ -179,14 +179,12 @@ class TRADES(_MultiStep):
             return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
 
         with crafting(model, dropout=False), torch.no_grad():
-            attack_loss = partial(divergence, clean=as_logits(model(x)))
+            attack_loss = partial(divergence, clean=classify(model, x))
         within = box(x, eps, self.bounds)
         start = (x + 0.001 * torch.randn_like(x)).clamp_(*within)
         perturbed = ascend(model, start, attack_loss, self.sizes(eps), within, dropout=False)
-        clean = as_logits(model(x))
-        return F.cross_entropy(clean, y) + self.beta * divergence(
-            as_logits(model(perturbed)), clean
-        )
+        clean = classify(model, x)
+        return F.cross_entropy(clean, y) + self.beta * divergence(classify(model, perturbed), clean)
 
 
 @dataclass(frozen=True)
@@ -207,7 +205,7 @@ class IBP(_MultiStep):
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
         logits = worst_logits(model, *box(x, eps, self.bounds), y)
         if self.weight < 1:
-            attacked = as_logits(model(self.worst_case(model, x, y, eps)))
+            attacked = classify(model, self.worst_case(model, x, y, eps))
             logits = torch.lerp(attacked, logits, self.weight)
         return F.cross_entropy(logits, y)
 
