@@ -102,7 +102,10 @@ class _Steps:
         landing = s.nearest.isfinite()
         overshoot = torch.where(landing, 0.1 * s.landings, self.method.overshoot)
         rise = (1 + overshoot) * (2 * tolerance - plane.f)
-        rise += torch.where(landing, 0.003 * s.nearest * plane.slope, 0)
+        if self.method.refine:
+            # On a ridge the steps shrink without ever crossing, so each aims further past.
+            beyond = 0.003 * torch.where(landing, 1, step) * length(s.point - s.x, self.norm)
+            rise += beyond * plane.slope
         move = shortest_step(s.point, plane.w, rise, self.norm, self.bounds)
         if (longest := self.longest(step)) < math.inf:
             size, cap = length(move, self.norm), torch.where(landing, 0.2 * s.nearest, longest)
