@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -176,3 +177,19 @@ def test_help_and_list_do_not_import_torch(command, shown):
     done = python("-X", "importtime", "-m", "defend", command)
     assert shown in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_an_unreachable_wandb_costs_no_result(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        environment = os.environ | {
+            "WANDB_MODE": "online",
+            "WANDB_BASE_URL": url,
+            "WANDB_API_KEY": "0" * 40,
+        }
+        arguments = ["evaluate", "natural", "--data", "mnist-sample", "--n", 2, "--out", tmp_path]
+        done = python("-m", "defend", *arguments, env=environment, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "wandb sync" in done.stdout
+    assert results(tmp_path)["runs"][0]["clean_accuracy"] > 0.98

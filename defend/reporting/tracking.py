@@ -19,6 +19,7 @@ from defend.reporting.record import Record
 from defend.storage.files import write
 from defend.training.history import Epoch
 
+_START_SECONDS = 15
 _AXES = {"train/*": "epoch", "validation/*": "epoch", "fgsm/*": "eps", "worst_case/*": "eps"}
 _HEADLINES = (
     *(f"{name}_accuracy" for name in summary.ACCURACIES),
@@ -90,9 +91,10 @@ def _start(out: Path, name: str, config: Record) -> wandb.Run:
         return init()
     try:
         if wandb.login(prompt=False, verify=False):
-            return init(resume="allow", init_timeout=15)
+            return init(resume="allow", init_timeout=_START_SECONDS)
     except wandb.Error as error:
         warnings.warn(f"W&B did not start, so this run is logged offline: {error}", stacklevel=1)
+        wandb.teardown()  # or the failed start would keep its hold on the id
     return init(mode="offline")
 
 
