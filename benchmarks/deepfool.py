@@ -16,7 +16,7 @@ from defend.data.examples import Batch
 from adv_lib.attacks import ddn, df, sdf  # isort: skip (after `common`, which stands in for visdom)
 
 Attack = Callable[[Tensor, Tensor], Tensor]
-PATIENCE = 30  # seconds for a peer that is compared on distance alone
+PATIENCE = 20  # seconds for a peer that is compared on distance alone
 
 
 def _give_up(*_: object) -> None:
@@ -51,7 +51,7 @@ def main() -> None:
         "adv-lib DeepFool",
         "others",
     )
-    sizes = {"mlp": 1000, "natural": 400, "goodfellow": 100, "pgd": 300, "trades": 60}
+    sizes = {"mlp": 1000, "natural": 400, "goodfellow": 100, "pgd": 300, "trades": 100}
     for name, model, (x, y) in cases(sizes):
         correct = right(model, x, y)
         data = x[correct], y[correct]

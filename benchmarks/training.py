@@ -61,12 +61,15 @@ def build(name: str) -> nn.Module:
 
 def main() -> None:
     x, y = defend.load_data("mnist")
+    trainers = ours, usual, art
     header("model", "images", "defend", "DataLoader + torchattacks", "ART")
-    for name, count in (("mlp", 60_000), ("lenet", 30_000), ("madry", 6_000)):
-        seconds = []
-        for train in (ours, usual, art):
+    for name, count in (("mlp", 30_000), ("lenet", 10_000), ("madry", 2_000)):
+        for train in trainers:
             train(build(name), x[:256], y[:256])
-            seconds.append(timed(train, build(name), x[:count], y[:count])[0])
+        rounds = [
+            [timed(t, build(name), x[:count], y[:count])[0] for t in trainers] for _ in range(3)
+        ]
+        seconds = [min(times) for times in zip(*rounds, strict=True)]
         row(
             name,
             count,

@@ -17,7 +17,7 @@ from defend.attacks.margins import logit_of, margin, pair_margin, rivals, soft_m
 from defend.attacks.projection import room, shortest_step
 from defend.attacks.rows import Rows
 
-_FIRST_TURN, _LAST_TURN = 0.8, 0.04  # a slide's length, as a share of the perturbation's
+_FIRST_TURN, _LAST_TURN = 2.0, 0.06  # a slide's length, as a share of the perturbation's
 _FASTEST_PACE = 12  # the most refinement steps that one slide may count for
 _MOST_LANDINGS = 4
 
@@ -73,7 +73,7 @@ class _Steps:
         width = self.bounds[1] - self.bounds[0]
         if self.norm == math.inf:
             return 0.15 * width * 1.5 ** min(step, 50)
-        return 0.035 * width * math.sqrt(self.shape.numel()) * 1.3 ** min(step, 50)
+        return 0.03 * width * math.sqrt(self.shape.numel()) * 1.3 ** min(step, 50)
 
     def choose_class(self, s: _Live, plane: _Plane, rows: Tensor, logits: Tensor) -> None:
         """In `rows`, replace the leading rival's plane wherever another class's is nearer."""
@@ -86,7 +86,7 @@ class _Steps:
         for rank in range(1, count):
             if self.method.candidates is not None:
                 # A class is worth a gradient if one a little steeper than any so far would win.
-                rows = rows[(gaps[:, rank] < 1.3 * steepest_seen * distance)[rows]]
+                rows = rows[(gaps[:, rank] < 1.15 * steepest_seen * distance)[rows]]
             if len(rows) == 0:
                 return
             images = s.point[rows].reshape(-1, *self.shape)
@@ -104,7 +104,7 @@ class _Steps:
         rise = (1 + overshoot) * (2 * tolerance - plane.f)
         if self.method.refine:
             # On a ridge the steps shrink without ever crossing, so each aims further past.
-            beyond = 0.003 * torch.where(landing, 1, step) * length(s.point - s.x, self.norm)
+            beyond = 0.001 * torch.where(landing, 1, step) * length(s.point - s.x, self.norm)
             rise += beyond * plane.slope
         move = shortest_step(s.point, plane.w, rise, self.norm, self.bounds)
         if (longest := self.longest(step)) < math.inf:
@@ -133,9 +133,11 @@ class _Steps:
         before = (along - f) / along * radius
         after = torch.where(along_turned > 0, (along - f) / along_turned, -f.sign() * math.inf)
         gain = ((1 - after / before).abs() / turn).nan_to_num(math.inf)
-        pace = torch.where(along > 0, 0.3 / gain, 1).clamp(1, _FASTEST_PACE)
-        # Aim a little past the plane, and trust it only for a modest change of radius.
-        wanted, change = (after * (1 + 0.02 * turn / pace)).nan_to_num(), 0.3 * turn * radius
+        pace = torch.where(along > 0, 0.15 / gain, 1).clamp(1, _FASTEST_PACE)
+        # The rougher the boundary, the further past the plane to aim and the less to trust it.
+        roughness = 1 / pace - 1 / (_FASTEST_PACE + 1)
+        wanted = (after * (1 + 0.06 * turn * roughness)).nan_to_num()
+        change = (0.3 * turn).clamp(max=0.15) * radius
         wanted = wanted.clamp(radius - change, radius + change)
         return clip(s.x.addcmul(turned, wanted[:, None]), self.bounds), pace / self.method.refine
 

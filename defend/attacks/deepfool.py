@@ -12,7 +12,7 @@ from defend.attacks.classifier import Classifier, attack_all, examine
 from defend.attacks.geometry import UNIT, Bounds, check_norm, clip, length
 from defend.errors import require
 
-REFINE = {2.0: 40, math.inf: 10}
+REFINE = {2.0: 30, math.inf: 8}
 
 
 class Status(IntEnum):
@@ -87,8 +87,8 @@ def deepfool(
     """Find a misclassified input near each of `x` (N, ...), in the L2 or L∞ `norm`.
 
     Up to `steps` steps cross the boundary of one of the `candidates` likeliest other classes
-    (None: of all). Up to `refine` more slide along it toward the image; the default is 40 in L2
-    and 10 in L∞. `bounds=None, refine=0, candidates=None` is the paper's algorithm.
+    (None: of all). Up to `refine` more slide along it toward the image; the default is 30 in L2
+    and 8 in L∞. `bounds=None, refine=0, candidates=None` is the paper's algorithm.
     """
     p = check_norm(norm)
     method = Method(p, REFINE[p] if refine is None else refine, candidates, steps, overshoot)

@@ -18,8 +18,8 @@ from defend.evaluation.distances import Distances
 from defend.evaluation.report import Example
 from defend.evaluation.sweep import Verdicts, perturbed, sweep
 
-# The worst-case curve rests on the L∞ distances, so they get twice the usual refinement.
-METHODS = {"l2": Method(2.0, REFINE[2.0]), "linf": Method(math.inf, 2 * REFINE[math.inf])}
+# The worst-case curve rests on the L∞ distances, so they get more than the usual refinement.
+METHODS = {"l2": Method(2.0, REFINE[2.0]), "linf": Method(math.inf, 20)}
 _EXAMPLES = 5
 
 

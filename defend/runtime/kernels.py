@@ -130,6 +130,9 @@ def tune(model: nn.Module, x: Tensor, *, training: bool = False) -> nn.Module:
     """
     if x.device.type != "cpu":
         return model
+    # glibc returns freed activations to the system after each step, and then faults them back in,
+    # unless it has seen a larger block freed. It adapts to blocks of up to 32 MiB.
+    torch.empty(31 << 20, dtype=torch.uint8, device=x.device)
     candidates = [(Tuned(model), 1e-4)]
     if training and x.dtype == torch.float32 and has_fast_bfloat16(x.device):
         candidates.insert(0, (Tuned(model, bfloat16=True), 0.1))

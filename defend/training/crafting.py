@@ -62,27 +62,32 @@ def ascend(
 
 
 class _Precomputed(torch.autograd.Function):
-    """A loss whose gradients with respect to the weights, up to a factor, are already known."""
+    """A loss whose gradients with respect to the weights are already known."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, factor: float, gradients: Any, *weights: Tensor) -> Tensor:
-        ctx.factor, ctx.gradients = factor, gradients
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        factor = upstream * ctx.factor
-        return None, None, None, *(g if g is None else g * factor for g in ctx.gradients)
+        unscaled = upstream.is_cpu and upstream == 1  # elsewhere, asking would stall the device
+        return (
+            None,
+            None,
+            *(g if unscaled or g is None else g * upstream for g in ctx.saved_tensors),
+        )
 
 
-def loss_and_input_gradient(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """J(x, y) and ∇ₓJ from one backward pass, which the later `backward()` does not repeat."""
+def loss_and_input_gradient(
+    model: nn.Module, x: Tensor, y: Tensor, alpha: float
+) -> tuple[Tensor, Tensor]:
+    """α·J(x, y) and its input gradient, from one backward pass that `backward()` reuses."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         logits = classify(model, x)
-        wrt_x, *rest = torch.autograd.grad(
-            unfading_loss(logits, y), [x, *weights], allow_unused=True
-        )
-    value = F.cross_entropy(logits.detach(), y)
-    return _Precomputed.apply(value, 1 / len(x), rest, *weights), wrt_x
+        loss = unfading_loss(logits, y) * (alpha / len(x))
+        wrt_x, *wrt_weights = torch.autograd.grad(loss, [x, *weights], allow_unused=True)
+    value = alpha * F.cross_entropy(logits.detach(), y)
+    return _Precomputed.apply(value, wrt_weights, *weights), wrt_x

@@ -97,13 +97,13 @@ class Goodfellow(Objective):
 
         if self.alpha > 0 and self.labels == "true" and self.dropout:
             # The attack's gradient is the clean term's, so one backward pass serves both.
-            clean, gradient = loss_and_input_gradient(model, x, y)
+            clean, gradient = loss_and_input_gradient(model, x, y, self.alpha)
             perturbed = x.detach().add(gradient.sign(), alpha=eps)
         else:
             perturbed = ascend(model, x, attack_loss, [eps], None, dropout=self.dropout)
-            clean = _cross_entropy(model, x, y) if self.alpha > 0 else x.new_zeros(())
+            clean = self.alpha * _cross_entropy(model, x, y) if self.alpha > 0 else x.new_zeros(())
         perturbed = clip(perturbed, self.bounds if self.clip else None)
-        return self.alpha * clean + (1 - self.alpha) * _cross_entropy(model, perturbed, y)
+        return clean + (1 - self.alpha) * _cross_entropy(model, perturbed, y)
 
 
 @dataclass(frozen=True)
