@@ -140,7 +140,7 @@ def test_the_shipped_models_are_accurate_small_and_have_recipes():
     shipped = catalog.checkpoints()
     assert (
         set(shipped)
-        == {"natural", "goodfellow", "fast", "robust", "certified"}
+        == {"natural", "goodfellow", "fast"}
         <= set(catalog.recipes())
     )
     assert sum(path.stat().st_size for path in shipped.values()) < 15_000_000

@@ -63,7 +63,8 @@ def fit(
         train, steps = train.to(device), train.steps(plan.batch_size)
         seed_generators(seed, device)
         shapes = [tuple(weight.shape) for weight in model.parameters()]
-        job = f"{objective} {plan} {len(train)} {shapes}"
+        facts = {"objective": type(objective).__name__, "examples": len(train), "shapes": shapes}
+        job = {key: repr(value) for key, value in (facts | vars(objective) | vars(plan)).items()}
         state = State(model, plan.optimizer_for(model), device, job)
         if resume is not None and Path(resume).exists():
             state.restore(Path(resume))

@@ -16,7 +16,7 @@ class State:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     device: torch.device
-    job: str  # the objective, settings and sizes, so that another job never resumes this one
+    job: dict[str, str]  # the objective, settings and sizes, so that no other job resumes this one
     epochs: list[Epoch] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
     best_epoch: int = 0
@@ -38,7 +38,7 @@ class State:
     def restore(self, path: Path) -> None:
         tensors, header = read_tensors(path)
         require(
-            header.get("job") == self.job,
+            "job" in header and header["job"].items() <= self.job.items(),
             f"{path} is the state of another training job. Choose another path, or delete it.",
         )
         groups: dict[str, dict[str, Tensor]] = {}
