@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import defend
 from defend.data.examples import Batch, spread
-from defend.models.architectures import Blueprint
+from defend.models.blueprint import Blueprint
 from defend.runtime.device import choose_device, has_fast_bfloat16
 from defend.storage import checkpoint
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import defend
 from benchmarks.common import DEVICE, header, row, timed
-from defend.models.architectures import Blueprint
+from defend.models.blueprint import Blueprint
 
 EPS, BATCH = 0.25, 128
 

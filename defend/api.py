@@ -5,12 +5,12 @@ from defend.attacks.eight_bit import to_8bit
 from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
 from defend.data.sources import load_data
 from defend.errors import DefendError, TrainingError
-from defend.evaluation.evaluate import evaluate
 from defend.evaluation.report import Report
 from defend.evaluation.sweep import fgsm_sweep
+from defend.experiment.logged import evaluate, fit
 from defend.models.layers import Normalize, Threshold
+from defend.runtime.ranks import distributed
 from defend.storage.checkpoint import load
-from defend.training.loop import fit
 from defend.training.objectives import (
     IBP,
     PGD,
@@ -39,6 +39,7 @@ __all__ = [
     "Threshold",
     "TrainingError",
     "deepfool",
+    "distributed",
     "evaluate",
     "fgsm",
     "fgsm_sweep",

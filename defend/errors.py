@@ -25,7 +25,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> DefendError:
     """The error for a misspelt name, with the nearest right one."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    listed = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listed}."
     return DefendError(f"Unknown {kind} {name!r}. {hint}")
 
 

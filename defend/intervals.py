@@ -74,6 +74,11 @@ def worst_logits(model: nn.Module, low: Tensor, high: Tensor, y: Tensor) -> Tens
         low, high = _propagate(layer, low, high)
     # Bounding the differences directly is tighter than bounding each logit.
     centre = as_logits(last((high + low) / 2))
-    rows = as_logits(last.weight.T).T
-    spread = torch.bmm((rows - rows[y, None]).abs(), ((high - low) / 2)[..., None].to(rows.dtype))
-    return centre - logit_of(centre, y)[:, None] + spread[..., 0]
+    rows = as_logits(last.weight.T).T.contiguous()
+    radius = ((high - low) / 2).to(rows.dtype)
+    if len(rows) < len(y):  # fewer differences for each pair of classes than for each image
+        spreads = F.linear(radius, (rows - rows[:, None]).abs().flatten(0, 1))
+        spread = spreads.view(len(y), len(rows), -1)[torch.arange(len(y), device=y.device), y]
+    else:
+        spread = torch.bmm((rows - rows[y, None]).abs(), radius[..., None])[..., 0]
+    return centre - logit_of(centre, y)[:, None] + spread

@@ -128,7 +128,7 @@ def test_the_same_command_resumes_to_the_same_weights(finished, recipe, tmp_path
     assert stopped.exit_code == 130
     assert "same command again" in stopped.output
     with monkeypatch.context() as patch:
-        patch.setattr(experiment, "evaluate", interrupt)
+        patch.setattr(experiment, "measure", interrupt)
         invoke("train", recipe, "--out", tmp_path)
     assert defend.load(tmp_path).training_eps == 0.35
     invoke("train", recipe, "--out", tmp_path)

@@ -14,7 +14,8 @@ import torchvision
 
 import defend
 from defend import catalog
-from defend.models.architectures import ARCHITECTURES, Blueprint
+from defend.models.architectures import ARCHITECTURES
+from defend.models.blueprint import Blueprint
 from defend.storage import checkpoint, files
 
 SAMPLE = Path(defend.__file__).parent / "data" / "mnist-sample"
@@ -88,7 +89,7 @@ def test_a_bad_data_file_is_named(raw, spoil, cause):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_checkpoint_rebuilds_its_model(name, tmp_path):
-    blueprint, x = Blueprint(name, (3, 20, 24), 4), torch.rand(2, 3, 20, 24)
+    blueprint, x = Blueprint(name, (3, 20, 24), 2), torch.rand(2, 3, 20, 24)
     model = blueprint.build().eval()
     checkpoint.save(tmp_path / "model.safetensors", model, checkpoint.Card(blueprint, "mine", 0.1))
     state = torch.get_rng_state()
@@ -138,11 +139,7 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 def test_the_shipped_models_are_accurate_small_and_have_recipes():
     shipped = catalog.checkpoints()
-    assert (
-        set(shipped)
-        == {"natural", "goodfellow", "fast"}
-        <= set(catalog.recipes())
-    )
+    assert set(shipped) == {"natural", "goodfellow", "fast"} <= set(catalog.recipes())
     assert sum(path.stat().st_size for path in shipped.values()) < 15_000_000
     x, y = defend.load_data("mnist-sample", "test")
     for name in shipped:

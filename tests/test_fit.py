@@ -96,6 +96,18 @@ def test_training_in_bfloat16(noisy_net, digits, monkeypatch):
         assert epochs[-1].loss < epochs[0].loss
 
 
+def test_bfloat16_passes_see_each_update(some, monkeypatch):
+    losses = []
+    for reduced in (False, True):
+        monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda device, answer=reduced: answer)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+        losses.append(
+            fit(model, some, defend.Plain(), epochs=3, learning_rate=0.02).epochs[-1].loss
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_a_resumed_run_ends_with_the_same_bits(noisy_net, some, digits, tmp_path, optimizer):
     def stop(epoch):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from defend.runtime.checks import check_inputs, check_labels, check_model
 from defend.runtime.device import batch_size_for, isolated, mode, placement, without_tf32
 from defend.runtime.kernels import tune
 
+T = TypeVar("T")
 _BLOCK_VALUES = 1024 * 784  # input values that an attack holds its state for at once, on a CPU
 
 
@@ -66,11 +68,26 @@ class Classifier:
         # The copy protects `x` from a model that works in place.
         return classify(model, x.to(dtype, copy=True)).to(self.dtype)
 
+    def _each_batch(self, work: Callable[..., T], *tensors: Tensor) -> list[T]:
+        """`work` on each batch. When the device runs out of memory, batches halve for good."""
+        results: list[T] = []
+        start = 0
+        while start < len(tensors[0]) or not results:
+            batch = [tensor[start : start + self.batch_size] for tensor in tensors]
+            try:
+                results.append(work(*batch))
+                start += self.batch_size
+            except torch.OutOfMemoryError:
+                if len(batch[0]) == 1:
+                    raise
+                self.batch_size = len(batch[0]) // 2
+        return results
+
     def _batched(self, model: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
         if len(x) == 0:
             return x.new_zeros(0, self.classes)
         with torch.no_grad():
-            return torch.cat([self._forward(model, b, dtype) for b in x.split(self.batch_size)])
+            return torch.cat(self._each_batch(lambda batch: self._forward(model, batch, dtype), x))
 
     def logits(self, x: Tensor) -> Tensor:
         return self._batched(self._search, x, self._search_dtype)
@@ -104,13 +121,14 @@ class Classifier:
         self, x: Tensor, loss: Callable[..., Tensor], *rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `loss(logits, *rows)`: zero where none is finite."""
-        logits, slopes = [], []
-        for batch, *rest in zip(*(t.split(self.batch_size) for t in (x, *rows)), strict=True):
+
+        def differentiate(batch: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
             leaf = batch.detach().requires_grad_()
             out = self._forward(self._search, leaf, self._search_dtype)
             total = loss(out, *rest).sum().requires_grad_()
-            logits.append(out.detach())
-            slopes += torch.autograd.grad(total, leaf, materialize_grads=True)
+            return out.detach(), torch.autograd.grad(total, leaf, materialize_grads=True)[0]
+
+        logits, slopes = zip(*self._each_batch(differentiate, x, *rows), strict=True)
         return torch.cat(logits), torch.cat(slopes).nan_to_num_(0.0, 0.0, 0.0)
 
 

@@ -53,3 +53,14 @@ def to_8bit(
             return [pixels.to(torch.uint8), within & net.wrong(pixels / 255, y)]
 
         return EightBit(*attack_all(net, x, y, rounded))
+
+
+class Quantised(nn.Module):
+    """`model` on its input rounded to 8 bits. Gradients pass straight through the rounding."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model((255 * x.detach()).round() / 255 + (x - x.detach()))  # type: ignore[no-any-return]

@@ -20,10 +20,12 @@ class Rows:
             return self
         return type(self)(*(getattr(self, f.name).index_select(0, rows) for f in fields(self)))
 
+    def cpu(self) -> Self:
+        return type(self)(*(getattr(self, f.name).cpu() for f in fields(self)))
+
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        """The rows of all the parts, on the CPU."""
-        return cls(*(torch.cat([getattr(p, f.name) for p in parts]).cpu() for f in fields(cls)))
+        return cls(*(torch.cat([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
 
 @dataclass

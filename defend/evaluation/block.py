@@ -74,9 +74,8 @@ def measure(
     distances = {}
     for name, method in METHODS.items():
         found = deepfool_block(net, x, y, method)
-        distances[name] = Distances(
-            found.distance, found.status, found.iterations, length(x, method.norm)
-        )
+        size_of_x = length(x, method.norm)
+        distances[name] = Distances(found.distance, found.status, found.iterations, size_of_x).cpu()
         reach = length(found.adversarial - x, math.inf).masked_fill(
             found.status == Status.NOT_FOOLED, math.inf
         )
@@ -98,4 +97,4 @@ def measure(
     radius = torch.where(broken, radius.clamp(max=eps), radius.clamp(min=beyond))
     shown += _examples("worst", eps, audit.worst, y, verdicts.clean, net.predict(audit.worst))
     outcomes = Outcomes(audit.broken_by, radius, safe & ~broken)
-    return Measured(verdicts, distances, outcomes, shown), audit.worst
+    return Measured(verdicts.cpu(), distances, outcomes.cpu(), shown), audit.worst

@@ -20,6 +20,7 @@ from defend.evaluation.distances import Distances
 from defend.evaluation.report import Report
 from defend.evaluation.statistics import curve, share
 from defend.evaluation.sweep import Verdicts, blocks_of, checked_epsilons, sweep
+from defend.runtime import ranks
 from defend.runtime.progress import progress_bar
 
 DEFAULT_EPS = 0.3
@@ -29,7 +30,7 @@ _CURVE_STEPS = 60
 def _set_aside(
     net: Classifier, data: Examples, indices: Tensor, epsilons: list[float]
 ) -> tuple[Batch, list[Verdicts]]:
-    """The images to audit, and FGSM's verdicts on all the others, from one pass over the data."""
+    """The images to audit, and FGSM's verdicts on this rank's part of the others, in one pass."""
     x = torch.empty(len(indices), *data.sample.shape[1:], dtype=net.dtype, device="cpu")
     y = torch.empty_like(indices)
     chosen = torch.zeros(len(data), dtype=torch.bool, device="cpu").index_fill_(0, indices, True)
@@ -38,8 +39,9 @@ def _set_aside(
         mask = chosen[seen : seen + len(images)]
         rows = slice(kept, kept + int(mask.sum()))
         x[rows], y[rows] = images[mask], labels[mask]
-        if not mask.all():
-            others.append(sweep(net, images[~mask], labels[~mask], epsilons)[0])
+        rest = (~mask).nonzero()[:, 0]
+        if len(rest := rest[ranks.own_part(len(rest))]):
+            others.append(sweep(net, images[rest], labels[rest], epsilons)[0].cpu())
         seen, kept = seen + len(images), rows.stop
     return (x, y), others
 
@@ -70,24 +72,28 @@ def evaluate(
     indices = spread(len(given), n or len(given))
 
     with examine(model, given.sample, bounds) as net:
-        count = math.ceil(len(indices) / net.block_size)
-        generator, blocks = net.generator(seed), list[Measured]()
+        own = ranks.own_part(len(indices))
+        count = math.ceil(len(indices[own]) / net.block_size)
+        generator, blocks = net.generator(seed + ranks.rank()), list[Measured]()
         with progress_bar(
             "evaluating" if progress else None, count * (len(stages) + len(METHODS))
         ) as bar:
             (images, labels), others = _set_aside(net, given, indices, sizes)
-            for part, part_labels in zip(
-                images.tensor_split(count), labels.tensor_split(count), strict=True
-            ):
-                x, y = part.to(net.device), part_labels.to(net.device)
+            images, labels = images[own], labels[own]
+            for i in range(count):
+                rows = slice(len(images) * i // count, len(images) * (i + 1) // count)
+                x, y = images[rows].to(net.device), labels[rows].to(net.device)
                 measured, worst = measure(net, x, y, eps, sizes, stages, generator, bar.update)
                 blocks.append(replace(measured, examples=[]) if blocks else measured)
-                part.copy_(worst)
+                images[rows] = worst
+    if ranks.count() > 1:
+        blocks, others = ranks.gathered(blocks), ranks.gathered(others)
+        images = torch.cat(ranks.gathered([images.clone()]))
 
     audited = Verdicts.join([block.verdicts for block in blocks])
     everything = Verdicts.join([block.verdicts for block in blocks] + others)
     outcomes = Outcomes.join([block.outcomes for block in blocks])
-    survived = outcomes.broken_by == UNBROKEN
+    robust = share(outcomes.broken_by == UNBROKEN)
     broken_by = tuple(None if i == UNBROKEN else ATTACKS[i] for i in outcomes.broken_by.tolist())
     grid = sorted({*sizes, *(round(sizes[-1] * i / _CURVE_STEPS, 9) for i in range(_CURVE_STEPS))})
     clean_right = everything.clean == everything.y
@@ -96,14 +102,14 @@ def evaluate(
         effort=effort,
         bounds=bounds,
         clean=share(clean_right),
-        robust=share(survived),
+        robust=robust,
         certified=share(outcomes.safe) if can_certify(net) else None,
         fgsm=curve(sizes, everything.right),
         worst_case=curve(grid, outcomes.radius[:, None] > outcomes.radius.new_tensor(grid)),
         deepfool={name: Distances.join([b.distances[name] for b in blocks]) for name in METHODS},
         deepfool_algorithm=describe(METHODS["l2"], bounds),
         findings=(
-            *findings.masking(audited.right[:, sizes.index(eps)], survived, eps),
+            *findings.masking(share(audited.right[:, sizes.index(eps)]).value, robust.value, eps),
             *findings.search_ahead(broken_by),
             *findings.zero_gradients(everything.flat),
             *findings.label_leaking(

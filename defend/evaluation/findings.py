@@ -11,14 +11,13 @@ _SEARCH_GAP = 0.05
 _LEAK_GAP = 0.005
 
 
-def masking(fgsm_right: Tensor, survived: Tensor, eps: float) -> Iterator[Finding]:
-    """Both tensors are verdicts on the same audited images."""
-    n, fgsm, robust = len(survived), int(fgsm_right.sum()), int(survived.sum())
-    if (fgsm - robust) / n > MASKING_GAP:
+def masking(fgsm: float, robust: float, eps: float) -> Iterator[Finding]:
+    """Both are accuracies on the same audited images."""
+    if round(fgsm - robust, 12) > MASKING_GAP:
         yield Finding(
             "gradient_masking",
-            f"Gradient masking: at ε = {eps:g}, FGSM leaves {fgsm / n:.1%} of the audited images "
-            f"correct, but stronger attacks leave {robust / n:.1%}. The FGSM figure is not "
+            f"Gradient masking: at ε = {eps:g}, FGSM leaves {fgsm:.1%} of the audited images "
+            f"correct, but stronger attacks leave {robust:.1%}. The FGSM figure is not "
             "robustness.",
         )
 

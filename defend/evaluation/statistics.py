@@ -54,3 +54,19 @@ def curve(epsilons: list[float], right: Tensor) -> Curve:
     shares = [share(column) for column in right.T]
     values, low, high = ([getattr(s, end) for s in shares] for end in ("value", "low", "high"))
     return Curve(epsilons, values, len(right), low, high)
+
+
+def mcnemar(only_first: int, only_second: int) -> float:
+    """The exact two-sided p-value for two models, from the images on which they disagree."""
+    n, ways, tail = only_first + only_second, 1, 0
+    for k in range(min(only_first, only_second) + 1):
+        tail, ways = tail + ways, ways * (n - k) // (k + 1)
+    return min(1.0, 2 * tail / (1 << n))
+
+
+def holm(chances: list[float]) -> list[float]:
+    """p-values adjusted for making all these tests at once."""
+    adjusted, largest = [0.0] * len(chances), 0.0
+    for rank, i in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
+        adjusted[i] = largest = max(largest, min(1.0, (len(chances) - rank) * chances[i]))
+    return adjusted

@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from defend.errors import DefendError, require
+from defend.runtime import ranks
 from defend.storage.files import read_json, write_json
 
 RESULTS, REPORT, _MANIFEST = "results.json", "report.html", "experiment.json"
+EVALUATION = "evaluation.json"  # in each run's folder
 
 
 def default_folder(name: str, settings: dict[str, Any]) -> Path:
@@ -33,26 +35,30 @@ def _difference(old: Any, new: Any, where: str) -> str | None:
     return f"{where[1:]} is {old} there and {new} here"
 
 
-@contextmanager
-def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    """Hold `folder` for the experiment with these settings, or refuse."""
+def _take(folder: Path, settings: dict[str, Any], held: ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        held.enter_context(filelock.FileLock(folder / ".lock").acquire(blocking=False))
     except filelock.Timeout as error:
         raise DefendError(
             f"Another process is using {folder}. Wait, or choose another --out."
         ) from error
-    with lock:
-        if (folder / _MANIFEST).exists():
-            old = read_json(folder / _MANIFEST)
-            difference = _difference(old, json.loads(json.dumps(settings)), "")
-            require(
-                not difference,
-                f"{folder} holds another experiment: {difference}. Choose another --out.",
-            )
-        else:
-            taken = [name for name in (RESULTS, REPORT, *settings) if (folder / name).exists()]
-            require(not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out.")
-        write_json(folder / _MANIFEST, settings)
+    if (folder / _MANIFEST).exists():
+        old = read_json(folder / _MANIFEST)
+        difference = _difference(old, json.loads(json.dumps(settings)), "")
+        require(
+            not difference,
+            f"{folder} holds another experiment: {difference}. Choose another --out.",
+        )
+    else:
+        taken = [name for name in (RESULTS, REPORT, *settings) if (folder / name).exists()]
+        require(not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out.")
+    write_json(folder / _MANIFEST, settings)
+
+
+@contextmanager
+def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """Hold `folder` for the experiment with these settings, or refuse."""
+    with ExitStack() as held:
+        ranks.from_first(_take, folder, settings, held)
         yield

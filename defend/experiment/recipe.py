@@ -1,41 +1,22 @@
-"""A recipe, resolved into one job for each variant and seed."""
+"""A recipe file, resolved into jobs and claims."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 from defend import catalog
 from defend.attacks.geometry import check_eps
-from defend.data.sources import NAMES
-from defend.errors import DefendError, look_up, require, unknown
-from defend.evaluation.audit import Effort
-from defend.evaluation.evaluate import DEFAULT_EPS
+from defend.errors import DefendError, require, unknown
+from defend.evaluation.published import MEASURES
 from defend.experiment import tables
-from defend.experiment.tables import Table, checked
+from defend.experiment.claims import Claim
+from defend.experiment.job import DataChoice, Evaluation, Job, Origin, data_name, label
+from defend.experiment.tables import Table, checked, choice
+from defend.models import factories
 from defend.models.architectures import ARCHITECTURES
-from defend.training.objectives import OBJECTIVES, Objective
+from defend.training.objectives import OBJECTIVES
 from defend.training.settings import Settings
-
-
-@dataclass(frozen=True)
-class DataChoice:
-    name: str = "mnist"
-    validation: int = 5000  # training examples that are held out
-
-    def __post_init__(self) -> None:
-        require(self.validation >= 0, "data.validation must be at least 0.")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    eps: float | None = None
-    n: int = 1000
-    effort: Effort = "default"
-
-    def __post_init__(self) -> None:
-        require(self.n >= 1, f"n must be at least 1, not {self.n}.")
 
 
 @dataclass(frozen=True)
@@ -43,6 +24,7 @@ class _Layout:
     """The top level of a recipe file."""
 
     description: str = ""
+    departures: tuple[str, ...] = ()
     seeds: tuple[int, ...] = (0,)
     data: Table | None = None
     model: Table | None = None
@@ -50,44 +32,7 @@ class _Layout:
     train: Table | None = None
     evaluate: Table | None = None
     variants: dict[str, Table] | None = None
-
-
-@dataclass(frozen=True)
-class Job:
-    """One model to train and evaluate."""
-
-    name: str
-    seed: int
-    data: DataChoice
-    model: str
-    model_options: Table
-    objective: Objective
-    train: Settings
-    evaluate: Evaluation
-
-    @property
-    def label(self) -> str:
-        return f"{self.name}-seed{self.seed}"
-
-    @property
-    def eps(self) -> float:
-        """The budget to evaluate at."""
-        return (
-            (self.objective.eps or DEFAULT_EPS) if self.evaluate.eps is None else self.evaluate.eps
-        )
-
-    def resolved(self) -> Table:
-        """Every setting, defaults included, under the keys that a recipe uses."""
-        objective = next(name for name, kind in OBJECTIVES.items() if kind is type(self.objective))
-        return {
-            "variant": self.name,
-            "seed": self.seed,
-            "data": asdict(self.data),
-            "model": {"name": self.model, **self.model_options},
-            "objective": {"name": objective, **asdict(self.objective)},
-            "train": asdict(self.train),
-            "evaluate": asdict(self.evaluate) | {"eps": self.eps},
-        }
+    claims: tuple[Table, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,26 +40,38 @@ class Recipe:
     name: str
     description: str
     jobs: tuple[Job, ...]
+    claims: tuple[Claim, ...]
+    departures: tuple[str, ...]
 
-
-def data_name(source: str) -> str:
-    """A built-in name as it is; a path made absolute, so that it means one thing everywhere."""
-    path = Path(source).expanduser()
-    return str(path.resolve()) if source not in NAMES and path.exists() else source
+    def part(self, variants: Sequence[str]) -> list[Job]:
+        """The jobs of these variants and of those that they start from; all, if none is named."""
+        known = {job.name for job in self.jobs}
+        wanted = set(variants or known)
+        for name in wanted - known:
+            raise unknown("variant", name, known)
+        for job in reversed(self.jobs):
+            if job.name in wanted and job.origin.start:
+                wanted.add(job.origin.start)
+        return [job for job in self.jobs if job.name in wanted]
 
 
 def _named(table: Table) -> Table:
-    """`data = "mnist"` is short for `data.name = "mnist"`; so too for the model and objective."""
-    short = [key for key in ("data", "model", "objective") if isinstance(table.get(key), str)]
-    return table | {key: {"name": table[key]} for key in short}
+    """`data = "mnist"` is short for `data.name = "mnist"`; so too for the other choices."""
+    keys = ("data", "model", "objective", "measure")
+    return table | {key: {"name": table[key]} for key in keys if isinstance(table.get(key), str)}
 
 
-def _choice(
-    table: Table | None, where: str, default: str, known: dict[str, Any], skip: int
-) -> tuple[str, Table]:
-    options = dict(table or {})
-    name = str(options.pop("name", default))
-    return name, checked(options, look_up(where, name, known), where, skip)
+def _model(table: Table) -> tuple[str, Table, Origin]:
+    common = {field.name for field in fields(Origin)}
+    origin = Origin(**checked({k: v for k, v in table.items() if k in common}, Origin, "model"))
+    rest = {"name": "lenet"} | {key: value for key, value in table.items() if key not in common}
+    name = str(rest["name"])
+    if ":" not in name:
+        return *choice(rest, "model", ARCHITECTURES, skip=2), origin
+    del rest["name"]
+    for key in () if factories.is_factory(name) else rest:
+        raise unknown("key", f"model.{key}", (f"model.{known}" for known in common))
+    return factories.absolute(name), rest, origin
 
 
 def _jobs(name: str, table: Table) -> list[Job]:
@@ -125,32 +82,24 @@ def _jobs(name: str, table: Table) -> list[Job]:
         f"seeds must list different numbers from 0 up, not {list(seeds)}.",
     )
     data = DataChoice(**checked(layout.data, DataChoice, "data"))
-    data = DataChoice(data_name(data.name), data.validation)
-    model, options = _choice(layout.model, "model", "lenet", ARCHITECTURES, skip=2)
-    kind, arguments = _choice(layout.objective, "objective", "goodfellow", OBJECTIVES, skip=0)
+    data = replace(data, name=data_name(data.name), test=data.test and data_name(data.test))
+    require("bounds" not in (layout.objective or {}), "Set data.bounds, not objective.bounds.")
+    chosen = {"name": "goodfellow"} | (layout.objective or {})
+    kind, arguments = choice(chosen, "objective", OBJECTIVES)
+    arguments["bounds"] = data.bounds
     objective = OBJECTIVES[kind](**arguments)
     train = Settings(**checked(layout.train, Settings, "train"))
     evaluate = Evaluation(**checked(layout.evaluate, Evaluation, "evaluate"))
-    check_eps(evaluate.eps or 0, objective.bounds)
-    require(data.validation or not train.select, "train.select needs data.validation above 0.")
-    return [Job(name, seed, data, model, options, objective, train, evaluate) for seed in seeds]
+    require(data.validation != 0 or not train.select, "train.select needs data.validation above 0.")
+    model = _model(layout.model or {})
+    jobs = [Job(name, seed, data, *model, objective, train, evaluate) for seed in seeds]
+    check_eps(jobs[0].eps, data.bounds)
+    return jobs
 
 
-def read_recipe(source: str, assignments: Iterable[str] = ()) -> Recipe:
-    """A shipped recipe or a TOML file. `KEY=VALUE` assignments win over it and its variants."""
-    shipped = catalog.recipes()
-    path = shipped.get(source, Path(source).expanduser())
-    if not path.is_file():
-        raise unknown("recipe or file", source, shipped)
-    overrides = _named(tables.overrides(assignments))
-    base = _named(tables.read(path))
-    layout = _Layout(**checked(tables.merged(base, overrides), _Layout, ""))
-    if not layout.variants:
-        return Recipe(
-            path.stem, layout.description, (*_jobs(path.stem, tables.merged(base, overrides)),)
-        )
-    jobs = []
-    for name, variant in layout.variants.items():
+def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list[Job]:
+    jobs: list[Job] = []
+    for name, variant in variants.items():
         require(
             re.fullmatch(r"\w[\w.+-]{0,99}", name),
             f"Variant {name!r} names a folder, so use only letters, digits and . + - _ in it.",
@@ -161,4 +110,42 @@ def read_recipe(source: str, assignments: Iterable[str] = ()) -> Recipe:
             jobs += _jobs(name, tables.merged(tables.merged(base, _named(variant)), overrides))
         except DefendError as error:
             raise DefendError(f"In variant {name!r}: {error}") from error
-    return Recipe(path.stem, layout.description, tuple(jobs))
+    return jobs
+
+
+def _claim(table: Table, variants: set[str]) -> Claim:
+    only = {"variant": next(iter(variants))} if len(variants) == 1 else {}
+    claim = Claim(**checked(only | _named(table), Claim, "claims"))
+    for name in set(claim.variants) - variants:
+        raise unknown(f"variant in claim {claim.name!r}:", name, variants)
+    name, options = choice(claim.measure, "measure", MEASURES, skip=1)
+    return replace(claim, measure={"name": name, **options})
+
+
+def read_recipe(
+    source: str, assignments: Sequence[str] = (), shipped: Mapping[str, Path] | None = None
+) -> Recipe:
+    """A shipped recipe or a TOML file. `KEY=VALUE` assignments win over it and its variants."""
+    shipped = shipped or catalog.recipes()
+    path = shipped.get(source, Path(source).expanduser())
+    if not path.is_file():
+        raise unknown("recipe or file", source, shipped)
+    base, overrides = _named(tables.read(path)), _named(tables.overrides(assignments))
+    whole = tables.merged(base, overrides)
+    layout = _Layout(**checked(whole, _Layout, ""))
+    jobs = (
+        _variants(base, layout.variants, overrides) if layout.variants else _jobs(path.stem, whole)
+    )
+    earlier: set[str] = set()
+    for job in jobs:
+        start = job.origin.start
+        require(
+            not start or label(start, job.seed) in earlier,
+            f"{job.label} starts from {start!r}, which is not an earlier variant with that seed.",
+        )
+        earlier.add(job.label)
+    claims = tuple(_claim(claim, {job.name for job in jobs}) for claim in layout.claims)
+    changed = [f"Overridden: {' '.join(assignments)}."] if assignments and claims else []
+    return Recipe(
+        path.stem, layout.description, tuple(jobs), claims, (*layout.departures, *changed)
+    )

@@ -6,18 +6,36 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import pydantic
 
-from defend.errors import DefendError, require, unknown
+from defend.errors import DefendError, look_up, require, unknown
 
 Table = dict[str, Any]
+_MODEL_KEYS = ("name", "weights", "start", "pretrained", "mean", "std")
+_KEPT = ("eps", "start", "validation", "classes", "attack")  # they fit any `name`
+
+
+def _folded(table: Table, within: str = "") -> Table:
+    """Keys in lower case, but for the user's own names: variants, and a factory's arguments."""
+    result = {}
+    for key, value in table.items():
+        own = within == "variants" or (within == "model" and key.lower() not in _MODEL_KEYS)
+        name = key if own else key.lower()
+        require(name not in result, f"The key {name!r} is given twice.")
+        inner = "" if within == "variants" else "model" if own else name
+        result[name] = _folded(value, inner) if isinstance(value, dict) else value
+    return result
 
 
 def read(path: Path) -> Table:
+    require(
+        path.stat().st_size <= 1 << 20, f"{path} is too large for a recipe; the limit is 1 MiB."
+    )
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _folded(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise DefendError(f"{path} is not a TOML file in UTF-8: {error}.") from error
 
@@ -42,14 +60,17 @@ def overrides(assignments: Iterable[str]) -> Table:
         for part in reversed(key.strip().split(".")):
             value = {part: value}
         table = merged(table, value)
-    return table
+    return _folded(table)
 
 
 def merged(base: Table, change: Table) -> Table:
-    """`base` with `change` laid over it. Where a table's `name` changes, only its `eps` stays."""
+    """`base` with `change` laid over it. Where a table's `name` changes, its options go."""
     result = dict(base)
-    if change.get("name", base.get("name")) != base.get("name", change.get("name")):
-        result = {key: value for key, value in base.items() if key == "eps"}
+    if (
+        "name" in base
+        and str(change.get("name", base["name"])).lower() != str(base["name"]).lower()
+    ):
+        result = {key: value for key, value in base.items() if key in _KEPT}
     for key, value in change.items():
         both = isinstance(value, dict) and isinstance(result.get(key), dict)
         result[key] = merged(result[key], value) if both else value
@@ -61,12 +82,27 @@ def checked(table: Table | None, target: Callable[..., Any], where: str, skip: i
     prefix = f"{where}." if where else ""
     parameters = dict(list(inspect.signature(target).parameters.items())[skip:])
     arguments = {name: parameter.default for name, parameter in parameters.items()}
-    for key, value in (table or {}).items():
-        if key not in parameters:
-            raise unknown("key", prefix + key, [prefix + name for name in parameters])
-        given = number(value, prefix + key) if key == "eps" and isinstance(value, str) else value
+    for spelt, value in (table or {}).items():
+        if (key := spelt.lower()) not in parameters:
+            raise unknown("key", prefix + spelt, [prefix + name for name in parameters])
+        kind, given = parameters[key].annotation, value
+        if isinstance(value, str) and key == "eps":
+            given = number(value, prefix + key)
+        elif isinstance(value, str) and value.lower() == "none" and NoneType in get_args(kind):
+            given = None  # TOML has no null
+        elif isinstance(value, str) and "Literal" in str(kind):
+            given = value.lower()
         try:
-            arguments[key] = pydantic.TypeAdapter(parameters[key].annotation).validate_python(given)
+            arguments[key] = pydantic.TypeAdapter(kind).validate_python(given)
         except pydantic.ValidationError as error:
             raise DefendError(f"{prefix}{key} = {value!r}: {error.errors()[0]['msg']}.") from error
+    for key, value in arguments.items():
+        require(value is not inspect.Parameter.empty, f"{prefix}{key} is missing.")
     return arguments
+
+
+def choice(table: Table, where: str, known: dict[str, Any], skip: int = 0) -> tuple[str, Table]:
+    """The `name` that a table chooses from `known`, and its other keys as that one's arguments."""
+    options = dict(table)
+    name = str(options.pop("name", "")).lower()
+    return name, checked(options, look_up(where, name, known), where, skip)

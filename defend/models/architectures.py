@@ -1,18 +1,22 @@
 """The built-in networks. Each is a plain `nn.Sequential`, sized to the data."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
 
-from defend.errors import DefendError, look_up, require
-from defend.models.layers import Threshold
+from defend.errors import require
+from defend.models.layers import Maxout, Normalize, Threshold, TrainingOnly
 
 Shape = tuple[int, ...]
+
+
+def _width(model: nn.Module, shape: Shape) -> int:
+    """How many values `model` gives for one input."""
+    return int(model.eval()(torch.zeros(1, *shape)).numel())
 
 
 def _network(
@@ -23,6 +27,7 @@ def _network(
     hidden: Sequence[int] = (),
     *,
     pool: bool = False,
+    relu: bool = True,
     threshold: bool = False,
     batch_norm: bool = False,
 ) -> nn.Sequential:
@@ -32,8 +37,9 @@ def _network(
     for before, after in pairwise([shape[0], *channels]):
         assert convolution is not None
         model.append(convolution(before, after))
-        model.extend([nn.BatchNorm2d(after)] * batch_norm + [nn.ReLU()] + [nn.MaxPool2d(2)] * pool)
-    widths = [model.eval()(torch.zeros(1, *shape)).numel(), *hidden]
+        model.extend([nn.BatchNorm2d(after)] * batch_norm + [nn.ReLU()] * relu)
+        model.extend([nn.MaxPool2d(2)] * pool)
+    widths = [_width(model, shape), *hidden]
     model.append(nn.Flatten())
     for before, after in pairwise(widths):
         model.extend(
@@ -53,11 +59,14 @@ def lenet(
     *,
     channels: tuple[int, ...] = (20, 50),
     hidden: tuple[int, ...] = (500,),
+    relu: bool = True,
     threshold: bool = False,
 ) -> nn.Sequential:
-    """Pooled 5×5 convolutions; by default Caffe's LeNet, with a ReLU after each."""
+    """Pooled 5×5 convolutions; Caffe's LeNet, which itself has no `relu` after them."""
     convolution = partial(nn.Conv2d, kernel_size=5)
-    return _network(shape, classes, convolution, channels, hidden, pool=True, threshold=threshold)
+    return _network(
+        shape, classes, convolution, channels, hidden, pool=True, relu=relu, threshold=threshold
+    )
 
 
 def madry(shape: Shape, classes: int) -> nn.Sequential:
@@ -82,26 +91,76 @@ def strided(
     )
 
 
+def stacked(
+    shape: Shape,
+    classes: int,
+    *,
+    channels: tuple[int, ...] = (32, 64, 64),
+    hidden: tuple[int, ...] = (256,),
+    threshold: bool = False,
+) -> nn.Sequential:
+    """A pooled 5×5 convolution, then a stack of 3×3 ones, pooled once."""
+    require(channels and min(channels) >= 1, "channels must list widths of at least 1.")
+    model = nn.Sequential(*[Threshold()] * threshold, nn.Conv2d(shape[0], channels[0], 5))
+    model.extend([nn.ReLU(), nn.MaxPool2d(2)])
+    for before, after in pairwise(channels):
+        model.extend([nn.Conv2d(before, after, 3), nn.ReLU()])
+    model.append(nn.MaxPool2d(2))
+    return model.extend(mlp((_width(model, shape),), classes, hidden=hidden)).train()
+
+
+def logistic(shape: Shape, classes: int) -> nn.Sequential:
+    """Logistic regression: one logit for two classes."""
+    require(classes == 2, f"Logistic regression needs two classes, not {classes}.")
+    return _network(shape, 1)
+
+
+def maxout(shape: Shape, classes: int, *, units: int = 240, pieces: int = 5) -> nn.Sequential:
+    """The permutation-invariant network of Goodfellow et al. 2013, as pylearn2 sets it up."""
+    require(units >= 1 and pieces >= 1, "units and pieces must be at least 1.")
+    # Its input dropout does not rescale what it keeps.
+    model = nn.Sequential(nn.Flatten(), TrainingOnly(nn.Dropout(0.2), Normalize(0, 1 / 0.8)))
+    for before in (math.prod(shape), units):
+        model.extend([nn.Linear(before, units * pieces), Maxout(pieces), nn.Dropout(0.5)])
+    for layer in model.append(nn.Linear(units, classes)):
+        if isinstance(layer, nn.Linear):
+            nn.init.uniform_(layer.weight, -0.005, 0.005)
+            nn.init.zeros_(layer.bias)
+    return model
+
+
+def trades(shape: Shape, classes: int) -> nn.Sequential:
+    """The MNIST network of Zhang et al. 2019."""
+    model = nn.Sequential()
+    for before, after in pairwise((shape[0], 32, 64)):
+        model.extend([nn.Conv2d(before, after, 3), nn.ReLU(), nn.Conv2d(after, after, 3)])
+        model.extend([nn.ReLU(), nn.MaxPool2d(2)])
+    head = mlp((_width(model, shape),), classes, hidden=(200, 200))
+    model.extend(head.insert(3, nn.Dropout(0.5)))
+    for layer in model:
+        if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    for weight in model[-1].parameters():
+        nn.init.zeros_(weight)
+    return model.train()
+
+
+def tutorial(shape: Shape, classes: int, *, newer: bool = False) -> nn.Sequential:
+    """The network of PyTorch's FGSM tutorial, or the `newer` one that it has had since 2023."""
+    normalize = Normalize(0.1307, 0.3081)
+    if newer:
+        model = nn.Sequential(normalize, nn.Conv2d(shape[0], 32, 3), nn.ReLU())
+        model.extend([nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)])
+    else:
+        # The older one was trained on normalised pixels, and then attacked on raw ones.
+        model = nn.Sequential(TrainingOnly(normalize), nn.Conv2d(shape[0], 10, 5), nn.MaxPool2d(2))
+        model.extend([nn.ReLU(), nn.Conv2d(10, 20, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU()])
+    head = mlp((_width(model, shape),), classes, hidden=(128 if newer else 50,))
+    return model.extend(head.insert(3, nn.Dropout(0.5))).append(nn.LogSoftmax(1)).train()
+
+
 ARCHITECTURES: dict[str, Callable[..., nn.Sequential]] = {
-    build.__name__: build for build in (mlp, lenet, madry, strided)
+    build.__name__: build
+    for build in (mlp, logistic, maxout, lenet, stacked, strided, madry, trades, tutorial)
 }
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that is needed to build a model again."""
-
-    name: str
-    shape: Shape
-    classes: int
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def build(self) -> nn.Module:
-        build = look_up("model", self.name, ARCHITECTURES)
-        try:
-            return build(self.shape, self.classes, **self.options)
-        except (RuntimeError, TypeError) as error:
-            cause = str(error).splitlines()[0]
-            raise DefendError(
-                f"Model {self.name!r} cannot be built for inputs of shape {self.shape}: {cause}"
-            ) from error

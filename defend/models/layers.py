@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from defend.errors import require
@@ -36,10 +38,31 @@ class Normalize(nn.Module):
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         super().__init__()
+        finite = np.isfinite(mean).all() and np.isfinite(std).all()
+        require(finite and np.min(std) > 0, f"mean and std must be finite, std positive: {std}.")
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).reshape(-1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).reshape(-1))
-        require((self.std > 0).all(), f"std must be positive, not {std}.")
 
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1, *[1] * (x.dim() - 2))
         return (x - self.mean.view(shape)) / self.std.view(shape)
+
+
+class Maxout(nn.Module):
+    """The largest of `pieces` inputs for each unit: (N, pieces · units) → (N, units)."""
+
+    def __init__(self, pieces: int) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Channels-last pooling is vectorised over the units, and twice as fast as `amax`.
+        stacked = x.unflatten(1, (self.pieces, 1, -1)).permute(0, 3, 1, 2)
+        return F.max_pool2d(stacked, (self.pieces, 1)).flatten(1)
+
+
+class TrainingOnly(nn.Sequential):
+    """Layers that eval mode skips."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) if self.training else input  # type: ignore[no-untyped-call]

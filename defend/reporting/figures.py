@@ -1,6 +1,7 @@
 """The report's figures, as SVG."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from defend.reporting.record import Record
-from defend.reporting.summary import NORMS
+from defend.reporting.summary import NORMS, fooled_within, labels
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; then the dashes change.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -28,7 +29,12 @@ _STYLE: Any = {
     "svg.hashsalt": "defend",
     "text.parse_math": False,
 }
+_MOST_BANDS = 7  # more overlapping intervals than this hide the curves
 Style = dict[str, Any]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 40 else f"{name[:19]}…{name[-20:]}"
 
 
 def _accuracy_axis(axes: Axes, label: str) -> None:
@@ -48,10 +54,7 @@ def _curve(axes: Axes, run: Record, style: Style, *, key: str) -> None:
 
 
 def _distances(axes: Axes, run: Record, style: Style, *, norm: str) -> None:
-    found = run["deepfool"][norm]
-    fooled = np.sort([distance for distance in found["distance"] if distance])
-    shares = np.arange(len(fooled) + 1) / max(1, found["fooled"] + found["not_fooled"])
-    axes.step([0, *fooled], shares, where="post", **style)
+    axes.step(*fooled_within(run["deepfool"][norm]), where="post", **style)
     axes.set_xlabel(f"{NORMS[norm]} distance")
     _accuracy_axis(axes, "share fooled within the distance")
 
@@ -78,8 +81,14 @@ _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
 }
 
 
-def figures(runs: list[Record]) -> Iterator[tuple[str, str]]:
-    """The name and SVG of each figure that is not empty. A variant's seeds share a style."""
+def _svg(figure: Figure) -> str:
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _overlays(runs: list[Record]) -> Iterator[tuple[str, str]]:
+    """A variant's seeds share a style."""
     styles: dict[str, Style] = {
         name: {
             "color": _COLOURS[i % len(_COLOURS)],
@@ -87,20 +96,49 @@ def figures(runs: list[Record]) -> Iterator[tuple[str, str]]:
         }
         for i, name in enumerate(dict.fromkeys(run["name"] for run in runs))
     }
+    names = [_short(name) for name in styles]
+    columns = max(1, 54 // (6 + max(map(len, names))))
     for name, (title, draw) in _FIGURES.items():
-        with matplotlib.rc_context(_STYLE):
-            rows = (len(styles) + 2) // 3
-            figure = Figure((4.6, 3.2 + 0.2 * rows), layout="constrained")
-            axes = figure.subplots()
-            for run in runs:
-                draw(axes, run, styles[run["name"]])
-            if not axes.lines:
-                continue
+        figure = Figure((4.6, 3.2 + 0.2 * math.ceil(len(names) / columns)), layout="constrained")
+        axes = figure.subplots()
+        for run in runs:
+            draw(axes, run, styles[run["name"]])
+        if len(runs) > _MOST_BANDS:
+            for band in list(axes.collections):
+                band.remove()
+        if axes.lines:
             axes.set_title(title, loc="left", fontweight="bold")
             handles = [Line2D([], [], **style) for style in styles.values()]
             figure.legend(
-                handles, styles, loc="outside lower center", ncols=3, frameon=False, fontsize=9
+                handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
             )
-            svg = io.StringIO()
-            figure.savefig(svg, format="svg", metadata={"Date": None})
-        yield name, svg.getvalue()
+            yield name, _svg(figure)
+
+
+def _transfer(runs: list[Record], matrix: list[list[float]]) -> str:
+    count, names = len(runs), [_short(label) for label in labels(runs)]
+    side = 0.6 + 0.36 * count
+    figure = Figure((side + 2 + 0.075 * max(map(len, names)), side + 0.8), layout="constrained")
+    axes = figure.subplots()
+    axes.pcolormesh(matrix, cmap="cividis", vmin=0, vmax=1, edgecolors="white", lw=0.5)
+    for (row, column), value in np.ndenumerate(matrix):
+        ink = "black" if value > 0.55 else "white"
+        axes.text(column + 0.5, row + 0.5, f"{100 * value:.0f}", c=ink, ha="center", va="center")
+    centres, ranks = np.arange(count) + 0.5, [str(rank + 1) for rank in range(count)]
+    axes.set_xticks(centres, ranks)
+    axes.set_yticks(centres, [f"{name}  {rank}" for name, rank in zip(names, ranks, strict=True)])
+    axes.set(xlabel="tried on (rank)", ylabel="made on", ylim=(count, 0), frame_on=False)
+    axes.tick_params(length=0)
+    axes.grid(False)
+    figure.suptitle("Accuracy on transferred examples, %", fontweight="bold")
+    return _svg(figure)
+
+
+def figures(results: Record) -> list[tuple[str, str]]:
+    """The name and SVG of each figure that is not empty."""
+    runs = results["runs"]
+    with matplotlib.rc_context(_STYLE):
+        drawn = list(_overlays(runs)) if runs else []
+        if len(runs) > 1 and "comparison" in results:
+            drawn.append(("transfer", _transfer(runs, results["comparison"]["transfer"])))
+    return drawn

@@ -11,10 +11,10 @@ from defend.reporting.record import Record
 from defend.storage.files import write
 
 
-def write_report(path: Path, title: str, description: str, runs: list[Record]) -> None:
+def write_report(path: Path, results: Record) -> None:
     """Write the page, and its figures as SVG files beside it."""
-    embedded = {}
-    for name, svg in figures(runs):
+    embedded, runs = {}, results["runs"]
+    for name, svg in figures(results):
         write(path.parent / "figures" / f"{name}.svg", svg)
         embedded[name] = base64.b64encode(svg.encode()).decode()
     templates = jinja2.Environment(
@@ -25,9 +25,7 @@ def write_report(path: Path, title: str, description: str, runs: list[Record]) -
         lstrip_blocks=True,
     )
     html = templates.get_template("report.html").render(
-        title=title,
-        description=description,
-        runs=runs,
+        {"claims": [], "comparison": None} | results,
         named=list(zip(summary.labels(runs), runs, strict=True)),
         figures=embedded,
         summary=summary,

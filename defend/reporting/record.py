@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from defend.attacks.deepfool import Status
 from defend.evaluation.distances import Distances
+from defend.evaluation.findings import masking
 from defend.evaluation.report import Example, Report
+from defend.evaluation.statistics import curve, share
 
 Record = dict[str, Any]
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     """JSON has no infinity."""
     return value if math.isfinite(value) else None
 
@@ -25,22 +28,27 @@ def _finite(value: float) -> float | None:
 def _distances(found: Distances, algorithm: str) -> Record:
     return {
         "algorithm": algorithm,
-        "median": _finite(found.median),
-        "rho": _finite(found.rho),
+        "median": finite(found.median),
+        "rho": finite(found.rho),
         **{status.name.lower(): found.count(status) for status in Status},
-        "distance": [_finite(distance) for distance in found.distance.tolist()],
+        "distance": [finite(distance) for distance in found.distance.tolist()],
         "status": [Status(status).name.lower() for status in found.status.tolist()],
         "iterations": found.iterations.tolist(),
     }
 
 
+def png(pixels: Tensor) -> bytes:
+    """From bytes (C, H, W), grey or colour."""
+    content = io.BytesIO()
+    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(content, "png")
+    return content.getvalue()
+
+
 def _example(example: Example, bounds: tuple[float, float]) -> Record:
     low, high = bounds
     pixels = ((example.image - low) * 255 / (high - low)).round().to(torch.uint8)
-    png = io.BytesIO()
-    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()).save(png, "png")
     fields = {name: value for name, value in vars(example).items() if name != "image"}
-    return fields | {"png": base64.b64encode(png.getvalue()).decode()}
+    return fields | {"png": base64.b64encode(png(pixels)).decode()}
 
 
 def record_of(report: Report) -> Record:
@@ -57,8 +65,8 @@ def record_of(report: Report) -> Record:
         "eps": report.eps,
         "effort": report.effort,
         "n": report.n,
-        **{f"{name}_accuracy": share and share.value for name, share in shares.items()},
-        "intervals": {name: share and asdict(share) for name, share in shares.items()},
+        **{f"{name}_accuracy": s and s.value for name, s in shares.items()},
+        "intervals": {name: s and asdict(s) for name, s in shares.items()},
         "gradient_masking": report.gradient_masking,
         "findings": [asdict(finding) for finding in report.findings],
         "fgsm": asdict(report.fgsm),
@@ -71,7 +79,33 @@ def record_of(report: Report) -> Record:
         "images": {
             "index": report.indices.tolist(),
             "broken_by": list(report.broken_by),
-            "radius": [_finite(radius) for radius in report.radius.tolist()],
+            "radius": [finite(radius) for radius in report.radius.tolist()],
         },
         "examples": [_example(example, bounds) for example in pictures] if bounds else [],
+    }
+
+
+def with_hits(run: Record, attack: str, hit: Tensor) -> Record:
+    """The run once a further attack at its ε has broken the audited images that `hit` marks."""
+    images, eps, grid = run["images"], run["eps"], run["worst_case"]["epsilons"]
+    pairs = zip(images["broken_by"], hit.tolist(), strict=True)
+    broken_by = [first or (attack if now else None) for first, now in pairs]
+    if broken_by == images["broken_by"]:
+        return run
+    pairs = zip(images["radius"], broken_by, strict=True)
+    radius = [eps if by == attack else distance for distance, by in pairs]
+    reach = torch.tensor([math.inf if distance is None else distance for distance in radius])
+    robust = share(torch.tensor([not by for by in broken_by]))
+    fgsm = sum(by not in ("clean", "fgsm") for by in broken_by) / len(broken_by)
+    findings = [finding for finding in run["findings"] if finding["kind"] != "gradient_masking"]
+    masked = [finding for finding in run["findings"] if finding not in findings]
+    masked = [asdict(finding) for finding in masking(fgsm, robust.value, eps)] or masked
+    return run | {
+        "robust_accuracy": robust.value,
+        "intervals": run["intervals"] | {"robust": asdict(robust)},
+        "gradient_masking": bool(masked),
+        "findings": masked + findings,
+        "worst_case": run["worst_case"] | asdict(curve(grid, reach[:, None] > torch.tensor(grid))),
+        "broken": dict(Counter(filter(None, broken_by))),
+        "images": images | {"broken_by": broken_by, "radius": radius},
     }

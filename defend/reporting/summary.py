@@ -20,7 +20,9 @@ ATTACKS = {
     "apgd": "multi-step",
     "apgd-targeted": "targeted",
     "square": "gradient-free",
+    "transfer": "transfer",
 }
+VERDICTS = ("reproduced", "differs", "not run")
 HOW_TO_READ = (
     "Robust accuracy is the share of images that survived every attack at ε, so it is an upper "
     "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath each "
@@ -107,3 +109,61 @@ def example_rows(run: Record) -> dict[tuple[str, float], list[Record]]:
 
 def caption(example: Record) -> str:
     return f"{example['label']} → {example['predicted']}"
+
+
+def fooled_within(found: Record) -> tuple[list[float], list[float]]:
+    """DeepFool's distances in order from 0, and the share of the images fooled within each."""
+    distances = [0.0, *sorted(filter(None, found["distance"]))]
+    attacked = max(1, found["fooled"] + found["not_fooled"])
+    return distances, [i / attacked for i in range(len(distances))]
+
+
+def claim_cells(claim: Record) -> tuple[str, str, str, list[str]]:
+    """The paper's figure, what is accepted for it, ours, and what stands beside ours."""
+
+    def shown(value: float | None) -> str:
+        if value is None:
+            return "n/a"
+        return f"{round(100 * value, 3):g}%" if claim["is_share"] else f"{value:.7g}"
+
+    def ours(value: float | None) -> str:
+        return "n/a" if value is None else f"{value:.2%}" if claim["is_share"] else f"{value:#.4g}"
+
+    low, high = claim["accepted"]
+    if low is None or high is None:
+        accepted = f"at most {shown(high)}" if low is None else f"at least {shown(low)}"
+    else:
+        accepted = f"± {shown((high - low) / 2)}"
+    measured = ours(claim["measured"])
+    beside = [f"{name}: {ours(value)}" for name, value in claim["beside"].items()]
+    if claim["spread"] is not None:
+        beside.insert(0, f"± {ours(claim['spread'])}, {len(claim['values'])} seeds")
+    return shown(claim["paper"]), accepted, measured, beside
+
+
+def tally(claims: list[Record]) -> str:
+    verdicts = [claim["verdict"] for claim in claims]
+    counts = ", ".join(f"{verdicts.count(v)} {v}" for v in VERDICTS if v in verdicts)
+    return f"Of {len(claims)} claims: {counts}."
+
+
+def beaten(comparison: Record, index: int) -> str:
+    """The ranks of the runs that this one is significantly more robust than, as in "2, 4–9"."""
+    pairs = (pair["runs"] for pair in comparison["differences"] if pair["significant"])
+    spans: list[list[int]] = []
+    for rank in (second + 1 for first, second in pairs if first == index):
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    return ", ".join("–".join(map(str, span)) for span in spans) or "none"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def guess(verdict: Record) -> str:
+    return f"{verdict['label']}, {verdict['confidence']:.1%}"

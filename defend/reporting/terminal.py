@@ -1,5 +1,8 @@
 """Results in the terminal."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -8,27 +11,33 @@ from rich.text import Text
 from defend.reporting import summary
 from defend.reporting.record import Record
 
+_VERDICT_STYLES = dict(zip(summary.VERDICTS, ("green", "bold yellow", "dim"), strict=True))
 
-def _table(title: str, *columns: str) -> Table:
+
+def _console() -> Console:
+    # Markup is off, so that a name such as [red] stays text.
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def _table(title: str, first: str, *columns: str) -> Table:
     table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
-    table.add_column("model", overflow="fold")
+    table.add_column(first, overflow="fold")
     for column in columns:
         table.add_column(column, justify="right", overflow="fold")
     return table
 
 
-def show(runs: list[Record], closing: list[str]) -> None:
-    # Markup is off, so that a name such as [red] stays text.
-    console = Console(markup=False, highlight=False, emoji=False)
+def _stacked(figure: str, *details: str) -> Text:
+    return Text.assemble((figure, "bold"), ("".join(f"\n{d}" for d in details if d), "dim"))
+
+
+def _show_runs(console: Console, runs: list[Record]) -> None:
     named = list(zip(summary.labels(runs), runs, strict=True))
-    accuracy = _table("Accuracy", "ε", *summary.ACCURACIES.values())
-    measures = ("median", "ρ", "fooled")
-    distance = _table("Distance", *(f"{n}\n{m}" for n in summary.NORMS.values() for m in measures))
+    accuracy = _table("Accuracy", "model", "ε", *summary.ACCURACIES.values())
+    measures = [f"{n}\n{m}" for n in summary.NORMS.values() for m in ("median", "ρ", "fooled")]
+    distance = _table("Distance", "model", *measures)
     for label, run in named:
-        cells = [
-            Text.assemble((value, "bold"), (f"\n{interval}\n{n}", "dim"))
-            for value, interval, n in summary.accuracy_cells(run)
-        ]
+        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run))
         accuracy.add_row(label, f"{run['eps']:.4g}", *cells)
         distance.add_row(
             label, *(c for d in run["deepfool"].values() for c in summary.distance_cells(d))
@@ -41,4 +50,52 @@ def show(runs: list[Record], closing: list[str]) -> None:
     for label, run in named:
         for message in summary.warnings(run):
             console.print(Text.assemble((f"\n{label}: ", "bold yellow"), message))
+
+
+def _show_claims(console: Console, claims: list[Record], departures: Sequence[str]) -> None:
+    table = _table("Claims", "claim", "paper", "measured", "verdict")
+    for claim in claims:
+        paper, accepted, measured, beside = summary.claim_cells(claim)
+        verdict = Text(claim["verdict"], _VERDICT_STYLES[claim["verdict"]])
+        table.add_row(
+            claim["name"], _stacked(paper, accepted), _stacked(measured, *beside), verdict
+        )
+    console.print("", table, summary.tally(claims), *(f"- {d}" for d in departures), sep="\n")
+
+
+def show(results: Record, closing: list[str]) -> None:
+    console, runs = _console(), results["runs"]
+    if runs:
+        _show_runs(console, runs)
+    if results.get("claims"):
+        _show_claims(console, results["claims"], results["departures"])
+    if "comparison" in results:
+        table = _table("Ranking", "model", "rank", "significantly more robust than ranks")
+        for i, label in enumerate(summary.labels(runs)):
+            table.add_row(label, str(i + 1), summary.beaten(results["comparison"], i))
+        console.print("", table, results["description"], sep="\n")
     console.print("", *closing, sep="\n", soft_wrap=True)
+
+
+def show_forecast(left: Sequence[tuple[str, int, float]]) -> None:
+    """From each unfinished variant's name, number of models and seconds for one."""
+    table = _table("Training still to do", "variant", "models", "each takes about")
+    for name, count, seconds in left:
+        table.add_row(name, str(count), summary.duration(seconds))
+    total = summary.duration(sum(count * seconds for _, count, seconds in left))
+    if left:
+        _console().print(table, f"About {total} in all, and then the measurements.\n", sep="\n")
+
+
+def show_attacks(records: list[Record], out: Path) -> None:
+    table = _table("Attacks", "image", "original", "saved file", "L∞", "L2", "success")
+    for record in records:
+        table.add_row(
+            Path(record["image"]).name,
+            *(summary.guess(record[kind]) for kind in ("original", "adversarial")),
+            f"{255 * record['linf']:.0f}/255",
+            f"{record['l2']:.3g}",
+            "yes" if record["success"] else "no",
+        )
+    _console().print("", table)
+    _console().print(f"Images: {out}", soft_wrap=True)

@@ -14,7 +14,7 @@ from defend.errors import DefendError
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, or else CUDA when present."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -66,6 +66,16 @@ def _max_pool2d(input: Tensor, kernel_size: _Pair, stride: Any = None, **options
     return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if inplace or not (training and 0 < p < 1):
+        return F.dropout(input, p, training, inplace)
+    # The built-in kernel draws a double for each value; one draw here gives 16 bits to four.
+    words = input.new_empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: input.numel()].view(input.shape)
+    keep = draws.float().add_(2**15 + 1 - round(p * 2**16)).clamp_(0, 1)
+    return input * keep.div_(1 - p).to(input.dtype)
+
+
 def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`x.view(-1, n)` cannot flatten a channels-last tensor."""
     if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
@@ -75,6 +85,7 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 _FASTER: dict[Any, Callable[..., Tensor]] = {
     F.conv2d: _conv2d,
+    F.dropout: _dropout,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
 }
@@ -117,7 +128,9 @@ class Tuned(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = x.dtype
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.reduced), _Kernels():
+        # Under an outer autocast, even a disabled one, cached weights would outlive each update.
+        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
+        with precision, _Kernels():
             for layer in self.layers:
                 x = layer(x)
         return x.to(dtype) if self.reduced else x

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from defend.errors import DefendError, require, unreadable
+from defend.errors import require, unreadable
 
 FORMAT = 1
 
@@ -63,16 +63,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return _parse(path, path.read_bytes())
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """The tensors, and the header if defend wrote the file."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            header = (file.metadata() or {}).get("defend")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise unreadable(path, "a safetensors file") from error
-    if "defend" not in metadata:
-        raise DefendError(
-            f"{path} holds weights, but not their architecture. Load them into your own "
-            "nn.Module and pass that to defend.evaluate."
-        )
-    return tensors, _parse(path, metadata["defend"])
+    return tensors, None if header is None else _parse(path, header)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from defend.data.examples import Batch, Data, Examples, examples, joined
 from defend.errors import require, unknown
+from defend.runtime import ranks
 from defend.runtime.checks import check_labels, check_model
 from defend.runtime.device import choose_device, isolated, mode, placement, seed_generators
 from defend.runtime.kernels import tune
@@ -20,6 +21,7 @@ from defend.runtime.progress import progress_bar
 from defend.training import watchdog
 from defend.training.history import Epoch, History
 from defend.training.objectives import Goodfellow, Objective
+from defend.training.parallel import agree, shared_loss, with_own_noise
 from defend.training.settings import Settings
 from defend.training.state import State
 
@@ -52,35 +54,37 @@ def fit(
     train = examples(data, objective.bounds)
     held_out = None if validation is None else examples(validation, objective.bounds)
     if seed is None:
-        seed = int(torch.randint(2**31, (), device="cpu"))
+        seed = ranks.from_first(int, torch.randint(2**31, (), device="cpu"))
     home, _ = placement(model, train.sample)
     device = home if device is None and home.type == "cuda" else choose_device(device)
 
     with isolated(device), _lent(model, train.sample, device) as dtype:
         for part in filter(None, (train, held_out)):
             check_labels(part.labels, len(part), check_model(model, part.sample))
-        tuned = tune(model, train.sample.to(device, dtype), training=True)
+        loss = shared_loss(tune(model, train.sample.to(device, dtype), training=True), objective)
         train, steps = train.to(device), train.steps(plan.batch_size)
         seed_generators(seed, device)
         shapes = [tuple(weight.shape) for weight in model.parameters()]
         facts = {"objective": type(objective).__name__, "examples": len(train), "shapes": shapes}
         job = {key: repr(value) for key, value in (facts | vars(objective) | vars(plan)).items()}
         state = State(model, plan.optimizer_for(model), device, job)
-        if resume is not None and Path(resume).exists():
+        if resume is not None and ranks.from_first(Path(resume).exists):
             state.restore(Path(resume))
 
         title = "training" if progress is True else progress or None
         with progress_bar(title, plan.epochs * steps, len(state.epochs) * steps) as bar:
             for number in range(len(state.epochs) + 1, plan.epochs + 1):
                 start = time.perf_counter()
-                record = _epoch(tuned, state, train, objective, plan, bar.update)
+                record = _epoch(loss, state, train, objective, plan, bar.update)
                 if held_out is not None:
                     eps = objective.eps if probe_eps is None else probe_eps
-                    record |= watchdog.probe(model, held_out, eps, objective.bounds)
+                    record |= ranks.from_first(
+                        watchdog.probe, model, held_out, eps, objective.bounds
+                    )
                 epoch = Epoch(number, seconds=time.perf_counter() - start, **record)
                 _record(state, epoch, plan)
                 if resume is not None:
-                    state.save(Path(resume))
+                    ranks.from_first(state.save, Path(resume))
                 shown = {k.removesuffix("_accuracy"): v for k, v in record.items() if "acc" in k}
                 bar.set_postfix({"epoch": number, "loss": epoch.loss, **shown}, refresh=False)
                 if on_epoch is not None:
@@ -107,33 +111,33 @@ def _lent(model: nn.Module, sample: Tensor, device: torch.device) -> Iterator[to
 
 
 def _epoch(
-    tuned: nn.Module,
+    loss_on: nn.Module,
     state: State,
     train: Examples,
     objective: Objective,
     plan: Settings,
     advance: Callable[[], object],
 ) -> dict[str, float]:
-    device, dtype = placement(tuned, train.sample)
+    device, dtype = placement(state.model, train.sample)
     steps, done = train.steps(plan.batch_size), len(state.epochs)
     ramp_end = objective.default_ramp if plan.ramp is None else plan.ramp
     total = torch.zeros((), device=device)
     seen: list[Batch] = []
-    for step, (x, y) in enumerate(train.batches(plan.batch_size, shuffle=True), done * steps):
+    batches = with_own_noise(train.batches(plan.batch_size, shuffle=True), device)
+    for step, (x, y) in enumerate(batches, done * steps):
         x, y = x.to(device, dtype), y.to(device)
         if len(seen) * plan.batch_size < 256:
             seen.append((x, y))
         progress = (step + 0.5) / (plan.epochs * steps)
         ramp = plan.overshoot * (min(1.0, progress / ramp_end) if ramp_end else 1.0)
-        rate = plan.rate_at(progress)
-        loss = objective(tuned, x, y, ramp=ramp)
+        loss = loss_on(x, y, ramp)
         loss.backward()
-        plan.step(state.optimizer, rate)
+        plan.step(state.optimizer, progress)
         total.add_(loss.detach(), alpha=len(x))
         advance()
-    mean = float(total) / len(train)
-    watchdog.check_health(state.model, mean, joined(seen), done + 1, (done + 1) * steps)
-    return {"loss": mean, "eps": objective.eps * ramp, "learning_rate": rate}
+    mean = agree(state.model, total) / len(train)
+    watchdog.check_health(state.model, mean, joined(seen), done + 1, plan.epochs, steps)
+    return {"loss": mean, "eps": objective.eps * ramp, "learning_rate": plan.rate_at(progress)}
 
 
 def _record(state: State, epoch: Epoch, plan: Settings) -> None:
@@ -142,7 +146,7 @@ def _record(state: State, epoch: Epoch, plan: Settings) -> None:
         getattr(epoch, plan.select) >= getattr(other, plan.select) for other in state.epochs
     ):
         state.keep_as_best()
-    if watchdog.overfit_epoch(state.epochs) == epoch.epoch:
+    if watchdog.overfit_epoch(state.epochs) == epoch.epoch and ranks.rank() == 0:
         kept = (
             "The best epoch is kept." if plan.select else "select='robust_accuracy' keeps the best."
         )

@@ -59,6 +59,7 @@ class Noise(Objective):
 
     eps: float = 0.25
     kind: Literal["uniform", "sign"] = "uniform"
+    clip: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +67,7 @@ class Noise(Objective):
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
         noise = uniform(x).sign() if self.kind == "sign" else uniform(x)
-        return _cross_entropy(model, clip(x + eps * noise, self.bounds), y)
+        return _cross_entropy(model, clip(x + eps * noise, self.bounds if self.clip else None), y)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from defend.errors import require
-from defend.storage.files import read_tensors, write_tensors
+from defend.errors import DefendError
+from defend.runtime import ranks
+from defend.storage.files import read_safetensors, write_tensors
 from defend.training.history import Epoch
 
 
@@ -36,11 +37,12 @@ class State:
         write_tensors(path, tensors, {"job": self.job, "epochs": epochs, "best": self.best_epoch})
 
     def restore(self, path: Path) -> None:
-        tensors, header = read_tensors(path)
-        require(
-            "job" in header and header["job"].items() <= self.job.items(),
-            f"{path} is the state of another training job. Choose another path, or delete it.",
-        )
+        tensors, header = ranks.from_first(read_safetensors, path)
+        # A setting that only a newer version knows does not make it another job.
+        if not (header and "job" in header and header["job"].items() <= self.job.items()):
+            raise DefendError(
+                f"{path} is the state of another training job. Choose another path, or delete it."
+            )
         groups: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             group, name = key.split("/", 1)

@@ -16,7 +16,7 @@ from defend.training.history import Epoch
 _PROBED = 500  # validation images that are attacked
 _PROBE_STEPS = 10
 _OVERFIT_GAP = 0.2
-_GRACE_STEPS = 40  # before this many, a constant guess may be only a slow start
+_FEWEST_STEPS, _GRACE_STEPS = 40, 2000
 
 
 def probe(model: nn.Module, validation: Examples, eps: float, bounds: Bounds) -> dict[str, float]:
@@ -34,17 +34,22 @@ def probe(model: nn.Module, validation: Examples, eps: float, bounds: Bounds) ->
     return {name: int(right.sum()) / len(right) for name, right in found.items()}
 
 
-def check_health(model: nn.Module, loss: float, batch: Batch, epoch: int, steps: int) -> None:
+def check_health(
+    model: nn.Module, loss: float, batch: Batch, epoch: int, epochs: int, steps: int
+) -> None:
     """Stop if the loss is not finite, or if the model guesses one class for a whole mixed batch."""
     if not math.isfinite(loss) or not all(weight.isfinite().all() for weight in model.parameters()):
         raise TrainingError(
             f"The loss is not finite (NaN or infinite) in epoch {epoch}. Lower the learning rate, "
             "or bring ε in more slowly with `ramp`."
         )
+    # Early on, a constant guess may be only a slow start from small weights.
+    if epoch * steps < max(_FEWEST_STEPS, min(_GRACE_STEPS, epochs * steps // 2)):
+        return
     x, y = batch
     with examine(model, x, None) as net:
         guesses = net.logits(x.to(net.device, net.dtype)).argmax(1).unique()
-    if len(guesses) == 1 and steps >= _GRACE_STEPS and (y != int(guesses)).float().mean() > 0.25:
+    if len(guesses) == 1 and (y != int(guesses)).float().mean() > 0.25:
         raise TrainingError(
             f"Training collapsed to a constant guess in epoch {epoch}: the model calls everything "
             f"class {int(guesses)}. Bring ε in more slowly (ramp=0.5), lower the learning rate or "

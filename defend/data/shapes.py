@@ -1,0 +1,37 @@
+"""Inputs in the shape that a model takes."""
+
+import math
+from contextlib import suppress
+
+from torch import Tensor, nn
+
+from defend.errors import DefendError
+from defend.runtime.checks import check_model
+
+Shape = tuple[int, ...]
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`x` flattened, folded, or turned between grey and colour. Nothing is resampled."""
+    own = tuple(x.shape[1:])
+    if own == shape:
+        return x
+    if math.prod(own) == math.prod(shape) and (len(own) != len(shape) or len(own) == 1):
+        return x.reshape(-1, *shape)
+    if len(own) == len(shape) == 3 and own[1:] == shape[1:] and {own[0], shape[0]} == {1, 3}:
+        if own[0] == 1:
+            return x.repeat(1, 3, 1, 1)
+        red, green, blue = x[:, :1], x[:, 1:2], x[:, 2:]
+        return green + 0.299 * (red - green) + 0.114 * (blue - green)  # ITU-R 601 luma
+    raise DefendError(f"The model takes inputs of shape {shape}, but these have shape {own}.")
+
+
+def shape_for(model: nn.Module, x: Tensor) -> Shape:
+    """The first form of `x` that the model accepts, for one that does not say what it takes."""
+    own = tuple(x.shape[1:])
+    others = [(4 - own[0], *own[1:]), (math.prod(own),)] if len(own) == 3 else []
+    for shape in (own, *others):
+        with suppress(DefendError):
+            check_model(model, reshaped(x[:2], shape))
+            return shape
+    return own

@@ -1,0 +1,186 @@
+"""Figures measured as papers measured them, for a reproduction's claims.
+
+Each function gives the figure that is judged, under `VALUE`, and others that belong beside it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from defend.attacks.classifier import attack_all, examine
+from defend.attacks.deepfool import Status, deepfool
+from defend.attacks.geometry import UNIT, length
+from defend.attacks.gradient import fgsm, pgd
+from defend.attacks.margins import soft_margin
+from defend.data.examples import spread
+from defend.errors import DefendError
+from defend.evaluation.sweep import perturbed
+
+VALUE = "value"
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    source: nn.Module  # the model that FGSM examples are made on
+    x: Tensor
+    y: Tensor
+    mean_image: Tensor  # of the training set
+    robust_accuracy: float
+
+
+def _probabilities(model: nn.Module, x: Tensor) -> Tensor:
+    with examine(model, x, None) as net:
+        return attack_all(net, x, None, lambda x, _: [net.exact(x).softmax(1)])[0]
+
+
+def _right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with examine(model, x, None) as net:
+        return attack_all(net, x, y, lambda x, y: [net.predict(x) == y])[0]
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().mean())
+
+
+def _signs(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
+    """FGSM's direction from float32 cross-entropy, as in papers; then from the exact gradient."""
+
+    def saturating(logits: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(logits.float(), y, reduction="none")
+
+    with examine(model, x, None) as net:
+        losses = saturating, soft_margin
+        return attack_all(net, x, y, lambda x, y: [net.gradient(x, j, y)[1].sign() for j in losses])
+
+
+def clean_accuracy(s: Subject) -> Figures:
+    return {VALUE: _mean(_right(s.model, s.x, s.y))}
+
+
+def clean_error(s: Subject) -> Figures:
+    return {VALUE: _mean(~_right(s.model, s.x, s.y))}
+
+
+def robust_accuracy(s: Subject) -> Figures:
+    """The audit's figure, which stands in for AutoAttack's."""
+    return {VALUE: s.robust_accuracy}
+
+
+def under_fgsm(
+    s: Subject,
+    eps: float = 0.25,
+    clip: bool = True,
+    figure: Literal["accuracy", "error", "confidence", "confidence on mistakes"] = "accuracy",
+) -> Figures:
+    """An image that is misclassified clean counts as wrong."""
+    clean, (papers, exact) = _right(s.model, s.x, s.y), _signs(s.source, s.x, s.y)
+
+    def measure(direction: Tensor, clip: bool) -> float:
+        attacked = perturbed(s.x, direction, eps, UNIT if clip else None)
+        confidence, predicted = _probabilities(s.model, attacked).max(1)
+        right = clean & (predicted == s.y)
+        shown = {
+            "accuracy": right,
+            "error": ~right,
+            "confidence": confidence,
+            "confidence on mistakes": confidence[predicted != s.y],
+        }
+        return _mean(shown[figure])
+
+    figures = {VALUE: measure(papers, clip), "exact gradient": measure(exact, clip)}
+    return figures if clip else figures | {"clipped": measure(exact, True)}
+
+
+def under_pgd(
+    s: Subject,
+    eps: float = 0.3,
+    steps: int = 40,
+    step_size: float = 0.01,
+    restarts: int = 1,
+    n: int = 2000,
+) -> Figures:
+    """Accuracy on `n` evenly spread images."""
+    x, y = (t[spread(len(s.x), n)] for t in (s.x, s.y))
+    attacked = pgd(s.model, x, y, eps, steps=steps, step_size=step_size, restarts=restarts)
+    return {VALUE: _mean(_right(s.model, x, y) & _right(s.model, attacked, y))}
+
+
+def papers_deepfool(model: nn.Module, x: Tensor, norm: float = 2) -> Tensor:
+    """The perturbations that the paper's algorithm finds; NaN where it fails."""
+    found = deepfool(model, x, norm=norm, bounds=None, refine=0, candidates=None)
+    change = found.adversarial - x
+    change[found.status != Status.FOOLED] = math.nan
+    return change
+
+
+def _least_eps(model: nn.Module, x: Tensor, y: Tensor, direction: Tensor) -> float:
+    """The least ε, to 0.001, at which a step along `direction` misclassifies 90%; or else NaN."""
+    rows = spread(len(x), 2000)
+    x, y, direction = x[rows], y[rows], direction[rows]
+    low, high = 0.0, 2.0
+    while high - low > 0.001:
+        middle = (low + high) / 2
+        enough = _mean(_right(model, x + middle * direction, y)) <= 0.1
+        low, high = (low, middle) if enough else (middle, high)
+    return high if high < 2 else math.nan
+
+
+def fgsm_at_90(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
+    """The DeepFool paper's FGSM perturbations: from cross-entropy, then from the exact gradient."""
+    return [_least_eps(model, x, y, sign) * sign for sign in _signs(model, x, y)]
+
+
+def rho(
+    s: Subject, attack: Literal["deepfool", "fgsm"] = "deepfool", norm: float = 2, n: int = 2000
+) -> Figures:
+    """The mean of ‖r‖/‖x‖, where x is less the mean image, as DeepFool's authors had it."""
+    x, y = (t[spread(len(s.x), n)] for t in (s.x, s.y))
+
+    def ratio(change: Tensor, images: Tensor) -> float:
+        return float((length(change, norm) / length(images, norm)).nanmean())
+
+    if attack == "deepfool":
+        change = papers_deepfool(s.model, x, norm)
+        return {VALUE: ratio(change, x - s.mean_image), "over raw images": ratio(change, x)}
+    papers, exact = (ratio(change, x - s.mean_image) for change in fgsm_at_90(s.model, x, y))
+    return {VALUE: papers, "exact gradient": exact}
+
+
+def _hyperplane(model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """w, and the activation w·x + b."""
+    weights = [weight.detach().cpu() for weight in model.parameters()]
+    if len(weights) != 2 or len(weights[0]) != 1:
+        raise DefendError("This measure needs the logistic model.")
+    w, b = weights[0][0], weights[1]
+    return w, lambda x: x.flatten(1) @ w + b
+
+
+def _furthest_from(ratios: Tensor, expected: float) -> Figures:
+    return {VALUE: float(ratios[(ratios - expected).abs().argmax()])}
+
+
+def activation_shift(s: Subject, eps: float = 0.05, relative: bool = False) -> Figures:
+    """How far FGSM moves a linear model's activation; or that over ε‖w‖₁, on the worst point."""
+    w, activation = _hyperplane(s.model)
+    shift = (activation(fgsm(s.model, s.x, s.y, eps, bounds=None)) - activation(s.x)).abs()
+    return _furthest_from(shift / (eps * w.abs().sum()), 1) if relative else {VALUE: _mean(shift)}
+
+
+def hyperplane_ratio(s: Subject) -> Figures:
+    """DeepFool's distance, less its 2% overshoot, over |w·x + b|/‖w‖₂, on the worst point."""
+    w, activation = _hyperplane(s.model)
+    found = length(papers_deepfool(s.model, s.x), 2) / 1.02
+    return _furthest_from(found * w.norm() / activation(s.x).abs(), 1)
+
+
+_SHARES = (clean_accuracy, clean_error, robust_accuracy, under_fgsm, under_pgd)
+MEASURES: dict[str, Callable[..., Figures]] = {
+    measure.__name__: measure for measure in (*_SHARES, rho, activation_shift, hyperplane_ratio)
+}
+SHARES = tuple(measure.__name__ for measure in _SHARES)

@@ -1,0 +1,116 @@
+"""One model to train and evaluate: a recipe's variant, with one seed."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from defend.attacks.geometry import UNIT, Bounds
+from defend.data.named import is_named
+from defend.errors import require
+from defend.evaluation.audit import Effort
+from defend.evaluation.evaluate import DEFAULT_EPS
+from defend.experiment.tables import Table
+from defend.training.objectives import OBJECTIVES, Objective
+from defend.training.settings import Settings
+
+
+def data_name(source: str) -> str:
+    """A built-in name as it is; a path made absolute, so that it means one thing everywhere."""
+    path = Path(source).expanduser()
+    if not is_named(source) and path.exists():
+        return str(path.resolve())
+    return source.lower() if is_named(source.lower()) else source
+
+
+def check_bounds(bounds: Bounds) -> None:
+    require(
+        bounds is None or -math.inf < bounds[0] < bounds[1] < math.inf,
+        f"bounds must be a finite low and high, or none; not {bounds}.",
+    )
+
+
+@dataclass(frozen=True)
+class DataChoice:
+    name: str = "mnist"
+    test: str | None = None
+    validation: int | None = None  # training examples that are held out
+    bounds: Bounds = UNIT
+    shape: tuple[int, ...] | None = None
+    classes: tuple[int, ...] | None = None
+    attack: Literal["deepfool", "fgsm"] | None = None  # train on one fixed perturbed copy
+
+    def __post_init__(self) -> None:
+        check_bounds(self.bounds)
+        require((self.validation or 0) >= 0, "data.validation must be at least 0.")
+        require(
+            self.classes is None or 2 <= len(self.classes) == len(set(self.classes)),
+            "data.classes must list two or more different classes.",
+        )
+        require(
+            self.shape is None or (self.shape and min(self.shape) > 0 and max(self.shape) < 2**16),
+            f"data.shape must list sizes from 1 to 65,535, not {self.shape}.",
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The keys of `[model]` that any model takes: its first weights and its normalisation."""
+
+    weights: str | None = None
+    start: str | None = None  # an earlier variant
+    pretrained: bool = True  # for timm
+    mean: float | tuple[float, ...] | None = None
+    std: float | tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    eps: float | None = None
+    n: int = 1000
+    effort: Effort = "default"
+
+    def __post_init__(self) -> None:
+        require(self.n >= 1, f"n must be at least 1, not {self.n}.")
+
+
+def label(variant: str, seed: int) -> str:
+    return f"{variant}-seed{seed}"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    seed: int
+    data: DataChoice
+    model: str
+    model_options: Table
+    origin: Origin
+    objective: Objective
+    train: Settings
+    evaluate: Evaluation
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.seed)
+
+    @property
+    def eps(self) -> float:
+        """The budget to evaluate at."""
+        return (
+            (self.objective.eps or DEFAULT_EPS) if self.evaluate.eps is None else self.evaluate.eps
+        )
+
+    def resolved(self) -> Table:
+        """Every setting, defaults included, under the keys that a recipe uses."""
+        name = next(name for name, kind in OBJECTIVES.items() if kind is type(self.objective))
+        objective = {key: value for key, value in vars(self.objective).items() if key != "bounds"}
+        return {
+            "variant": self.name,
+            "seed": self.seed,
+            "data": asdict(self.data),
+            "model": {"name": self.model, **self.model_options, **asdict(self.origin)},
+            "objective": {"name": name, **objective},
+            "train": asdict(self.train),
+            "evaluate": asdict(self.evaluate) | {"eps": self.eps},
+        }

@@ -1,0 +1,87 @@
+"""Several processes under `torchrun`. Outside `distributed()`, each process works alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from defend.errors import DefendError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=2)  # one rank may wait this long while another audits or writes
+_together = False
+
+
+@contextmanager
+def _working(*, together: bool) -> Iterator[None]:
+    global _together
+    before, _together = _together, together
+    try:
+        yield
+    finally:
+        _together = before
+
+
+@contextmanager
+def distributed() -> Iterator[None]:
+    """Share training and evaluation among the processes that `torchrun` started, if it did.
+
+    Inside, every process must make the same calls with the same data.
+    """
+    start = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if start:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
+        )
+    try:
+        with _working(together=dist.is_initialized()):
+            yield
+    finally:
+        if start:
+            dist.destroy_process_group()
+
+
+def count() -> int:
+    return dist.get_world_size() if _together else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if _together else 0
+
+
+def own_part(total: int) -> slice:
+    """This rank's rows. The parts follow rank order, and hold each row once."""
+    return slice(total * rank() // count(), total * (rank() + 1) // count())
+
+
+def gathered(items: list[T]) -> list[T]:
+    """Every rank's items, in rank order."""
+    if count() == 1:
+        return items
+    parts: list[Any] = [None] * count()
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def from_first(work: Callable[..., T], *arguments: Any) -> T:
+    """Rank 0 alone does the work, since only it may see the files. All get its result or error."""
+    if count() == 1:
+        return work(*arguments)
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            with _working(together=False):
+                outcome = [work(*arguments)]
+        except (DefendError, OSError) as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    result: T = outcome[0]
+    return result

@@ -1,0 +1,59 @@
+"""One training step shared among ranks, with the gradient of one process on the whole batch."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from defend.data.examples import Batch
+from defend.runtime import ranks
+from defend.runtime.device import seed_generators
+from defend.training.objectives import Objective
+
+
+class _Loss(nn.Module):
+    """However many passes an objective makes, DistributedDataParallel sees one."""
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+
+    def forward(self, x: Tensor, y: Tensor, ramp: float) -> Tensor:
+        if ranks.count() == 1:
+            return self.objective(self.model, x, y, ramp=ramp)
+        own = ranks.own_part(len(x))
+        # The ranks' gradients are averaged, so each loss is weighted by its share of the batch.
+        weight = len(x[own]) * ranks.count() / len(x)
+        if not weight:
+            own = slice(2)
+        return weight * self.objective(self.model, x[own], y[own], ramp=ramp)
+
+
+def shared_loss(model: nn.Module, objective: Objective) -> nn.Module:
+    """`loss(x, y, ramp)` on this rank's part of a batch that all ranks hold."""
+    loss = _Loss(model, objective)
+    return loss if ranks.count() == 1 else DistributedDataParallel(loss)
+
+
+def with_own_noise(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """The ranks shuffle alike, draw different noise, and end with the same generator state."""
+    if ranks.count() == 1:
+        yield from batches
+        return
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    for step, batch in enumerate(batches):
+        if step == 0:
+            seed_generators(seed + 1 + ranks.rank(), device)
+        yield batch
+    seed_generators(seed, device)
+
+
+def agree(model: nn.Module, loss: Tensor) -> float:
+    """Give every rank the first one's batch statistics, and the mean of their `loss`."""
+    if ranks.count() > 1:
+        dist.all_reduce(loss)
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+    return float(loss) / ranks.count()
