@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test lint peers benchmarks
 
 demo: .venv/installed
 	$(BIN)/defend train quickstart
@@ -19,6 +19,10 @@ lint: .venv/installed
 peers: .venv/installed
 	$(BIN)/pip install foolbox adversarial-robustness-toolbox
 	$(BIN)/pip install --no-deps torchattacks adv-lib pyautoattack
+
+# The tests and then every benchmark, on CUDA when present.
+benchmarks: test peers
+	$(BIN)/python -m benchmarks
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

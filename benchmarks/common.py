@@ -1,6 +1,7 @@
 """Models, timing and tables for the benchmarks."""
 
 import argparse
+import resource
 import sys
 import time
 import types
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 import defend
 from defend.data.examples import Batch, spread
+from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint
 from defend.runtime.device import choose_device, has_fast_bfloat16
 from defend.storage import checkpoint
@@ -25,20 +27,15 @@ _TRAINED_HERE = {"mlp": ("mlp", defend.Plain()), "pgd": ("strided", defend.PGD(0
 
 def _trades(path: Path) -> nn.Module:
     """The MNIST network that Zhang et al. published."""
-    layers: list[nn.Module] = []
-    for before, after in ((1, 32), (32, 64)):
-        layers += [nn.Conv2d(before, after, 3), nn.ReLU(), nn.Conv2d(after, after, 3), nn.ReLU()]
-        layers += [nn.MaxPool2d(2)]
-    layers += [nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Linear(200, 10))
+    model = nn.Sequential(*(m for m in trades((1, 28, 28), 10) if not isinstance(m, nn.Dropout)))
     model.load_state_dict(load_file(path))
     return model
 
 
-def _load(name: str, trades: Path | None) -> nn.Module:
+def _load(name: str, published: Path | None) -> nn.Module:
     if name == "trades":
-        assert trades is not None
-        return _trades(trades)
+        assert published is not None
+        return _trades(published)
     if name not in _TRAINED_HERE:
         return defend.load(name)
     path = Path("runs/benchmarks") / f"{name}.safetensors"
@@ -76,6 +73,11 @@ def timed(job: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[fl
     return time.perf_counter() - start, result
 
 
+def peak_bytes() -> int:
+    """The most main memory that this process has held. Linux counts it in KiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def fastest(runs: list[tuple[float, Any]]) -> tuple[float, Any]:
     return min(runs, key=lambda run: run[0])
 
@@ -94,8 +96,9 @@ def row(*cells: object) -> None:
 
 
 def header(*names: str) -> None:
+    device = torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else DEVICE
     print(
-        f"torch {torch.__version__} on {DEVICE}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, "
         f"bfloat16 instructions: {has_fast_bfloat16(DEVICE)}\n"
     )
     row(*names)

@@ -1,6 +1,6 @@
-"""Second opinions on a thresholded model at ε = 0.3. Nothing here is timed.
+"""Second opinions on the thresholded models at ε = 0.3. Nothing here is timed.
 
-Its first layer is a steep threshold, which could hide weakness from gradient attacks. So beside
+Their first layer is a steep threshold, which could hide weakness from gradient attacks. So beside
 AutoAttack, PGD runs behind that layer, on exactly the box that the layer maps the ε-ball to.
 """
 
@@ -31,7 +31,7 @@ def behind_threshold(model: nn.Sequential, x: Tensor, y: Tensor) -> Tensor:
 def main() -> None:
     torch.manual_seed(0)
     header("model", "images", "PGD behind the threshold", "AutoAttack")
-    for name, model, data in cases({"fast": 500}):
+    for name, model, data in cases({"fast": 500, "robust": 500}):
         behind = in_batches(partial(behind_threshold, model), data, 125)
         standard = autoattack(tune(model, data[0][:4]), data, 250)
         row(name, len(behind), f"{behind.float().mean():.1%}", f"{standard.float().mean():.1%}")

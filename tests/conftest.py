@@ -2,13 +2,29 @@ import copy
 import os
 import socket
 
+import numpy as np
 import pytest
 import torch
+from commands import python
 from hypothesis import settings
 from torch import nn
 
 import defend
 from defend.models.architectures import lenet, strided
+
+RECIPE = """
+description = "<script>alert(1)</script>"
+data = { name = "mnist-sample", validation = 50 }
+model = { name = "mlp", hidden = [16] }
+train = { epochs = 2, batch_size = 256, learning_rate = 0.01 }
+evaluate = { n = 10, eps = 0.35 }
+[variants.plain]
+objective = "plain"
+seeds = [0, 1]
+[variants.fgsm]
+objective.eps = 0.1
+"""
+
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("quick")
@@ -80,3 +96,30 @@ def noisy_net():
     """Untrained, with dropout and batch norm."""
     model = strided((1, 28, 28), 10, channels=(4, 8), hidden=(16,), batch_norm=True)
     return model.insert(len(model) - 1, nn.Dropout(0.3))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, train_set, digits):
+    """A file of 100 training and 40 test digits."""
+    path = tmp_path_factory.mktemp("data") / "tiny.npz"
+    x, y = (tensor[::100] for tensor in train_set)
+    np.savez(path, x_train=x, y_train=y, x_test=digits[0], y_test=digits[1])
+    return path
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("work") / "small.toml"
+    path.write_text(RECIPE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(recipe):
+    """The output folder and terminal text of a user who is not logged in to W&B."""
+    environment = {k: v for k, v in os.environ.items() if k != "WANDB_MODE"}
+    environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
+    done = python("-m", "defend", "train", recipe, cwd=recipe.parent, env=environment)
+    assert done.returncode == 0, done.stderr
+    (folder,) = (recipe.parent / "runs").iterdir()
+    return folder, done.stdout

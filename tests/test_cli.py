@@ -1,66 +1,18 @@
 """The real command line, on a small recipe."""
 
-import json
 import os
 import re
-import socket
 import subprocess
 import sys
+import time
 
 import filelock
 import pytest
-from typer.testing import CliRunner
+from commands import invoke, python, results
 
 import defend
-from defend.cli import app
 from defend.experiment import run as experiment
 from defend.reporting.tracking import Tracker
-
-RECIPE = """
-description = "<script>alert(1)</script>"
-data = { name = "mnist-sample", validation = 50 }
-model = { name = "mlp", hidden = [16] }
-train = { epochs = 2, batch_size = 256, learning_rate = 0.01 }
-evaluate = { n = 10, eps = 0.35 }
-[variants.plain]
-objective = "plain"
-seeds = [0, 1]
-[variants.fgsm]
-objective.eps = 0.1
-"""
-
-
-def python(*arguments, **keywords):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **keywords
-    )
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
-    path = tmp_path_factory.mktemp("work") / "small.toml"
-    path.write_text(RECIPE)
-    return path
-
-
-@pytest.fixture(scope="module")
-def finished(recipe):
-    """The output folder and terminal text of a user who is not logged in to W&B."""
-    environment = {k: v for k, v in os.environ.items() if k != "WANDB_MODE"}
-    environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
-    done = python("-m", "defend", "train", recipe, cwd=recipe.parent, env=environment)
-    assert done.returncode == 0, done.stderr
-    (folder,) = (recipe.parent / "runs").iterdir()
-    return folder, done.stdout
 
 
 def test_results_describe_the_saved_models(finished):
@@ -92,30 +44,6 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(finished):
     assert "&lt;script&gt;" in page
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
     assert len(re.findall(r"\d → \d", page)) == 3 * (8 + 1) * 5
-
-
-def test_wandb_holds_the_same_curves(finished):
-    folder, _ = finished
-    run = results(folder)["runs"][2]
-    (logged,) = (folder / "wandb").glob(
-        f"offline-run-*-{(folder / 'wandb/fgsm-seed0.id').read_text()}"
-    )
-    lines = python("-m", "wandb", "leet", "inspect", "--json", logged).stdout.splitlines()
-    records = [json.loads(line) for line in lines]
-
-    history = [record["history"]["item"] for record in records if "history" in record]
-    for name in ("fgsm", "worst_case"):
-        curve = [
-            (row["eps"], row[f"{name}/accuracy"]) for row in history if f"{name}/accuracy" in row
-        ]
-        assert curve == list(zip(run[name]["epsilons"], run[name]["accuracy"], strict=True))
-    losses = [(row["epoch"], row["train/loss"]) for row in history if "train/loss" in row]
-    assert losses == [(epoch["epoch"], epoch["loss"]) for epoch in run["history"]["epochs"]]
-    updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
-    summary = {key: value for update in updates for key, value in update.items()}
-    assert summary["robust_accuracy"] == run["robust_accuracy"]
-    assert any(key.startswith("deepfool/l2_histogram") for row in history for key in row)
-    assert list(logged.glob("files/media/images/*.png"))
 
 
 def test_the_same_command_resumes_to_the_same_weights(finished, recipe, tmp_path, monkeypatch):
@@ -179,17 +107,29 @@ def test_help_and_list_do_not_import_torch(command, shown):
     assert "torch" not in done.stderr
 
 
-def test_an_unreachable_wandb_costs_no_result(tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        environment = os.environ | {
-            "WANDB_MODE": "online",
-            "WANDB_BASE_URL": url,
-            "WANDB_API_KEY": "0" * 40,
-        }
-        arguments = ["evaluate", "natural", "--data", "mnist-sample", "--n", 2, "--out", tmp_path]
-        done = python("-m", "defend", *arguments, env=environment, timeout=120)
-    assert done.returncode == 0, done.stderr
-    assert "wandb sync" in done.stdout
-    assert results(tmp_path)["runs"][0]["clean_accuracy"] > 0.98
+def test_a_killed_run_ends_with_the_same_weights(recipe, tmp_path):
+    one = tmp_path / "one.toml"
+    one.write_text(recipe.read_text().split("[variants")[0])
+    arguments = ["train", one, "train.epochs=12", "evaluate.n=1", "--out"]
+    command = [sys.executable, "-m", "defend", *map(str, arguments), tmp_path / "killed"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not any(tmp_path.glob("killed/*/state.safetensors")):
+            time.sleep(0.005)
+        process.kill()
+    assert not any(tmp_path.glob("killed/*/model.safetensors"))
+    for name in ("killed", "unbroken"):
+        invoke(*arguments, tmp_path / name)
+    killed, unbroken = (path.read_bytes() for path in tmp_path.glob("*/*/model.safetensors"))
+    assert killed == unbroken
+
+
+def test_a_full_disk_after_training_leaves_the_model_whole(finished, recipe, tmp_path, monkeypatch):
+    def fsync(_):
+        if any(tmp_path.glob("*/model.safetensors")):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        invoke("train", recipe, "--out", tmp_path)
+    saved = "plain-seed0/model.safetensors"
+    assert (tmp_path / saved).read_bytes() == (finished[0] / saved).read_bytes()

@@ -1,9 +1,11 @@
 """The examples in the docs run."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from commands import invoke, results
 
 from defend.experiment.recipe import read_recipe
 
@@ -26,3 +28,27 @@ def test_python_examples(page):
 def test_the_example_recipe(tmp_path):
     (tmp_path / "example.toml").write_text(blocks("docs/recipes.md", "toml"), encoding="utf-8")
     assert len(read_recipe(str(tmp_path / "example.toml")).jobs) == 6
+
+
+def test_from_a_users_module_to_a_robust_model(tmp_path, monkeypatch):
+    page, scope = "docs/your-model.md", {}
+    code = blocks(page, "python")
+    (tmp_path / "net.py").write_text(code[: code.index("import wandb")], encoding="utf-8")
+    (tmp_path / "mine.toml").write_text(blocks(page, "toml"), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    exec(code, scope)
+    for line in blocks(page, "sh").splitlines():
+        assert invoke(*shlex.split(line)[1:]).exit_code == 0
+    assert scope["report"].robust_accuracy > 0.5
+    assert results(tmp_path / "runs/mine")["runs"][0]["robust_accuracy"] > 0.5
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            file = page.parent / (target or page.name)
+            assert file.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall("^#+ (.*)", file.read_text("utf-8").lower(), re.M)
+                assert anchor in [heading.replace(" ", "-") for heading in headings]

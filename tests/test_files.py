@@ -139,7 +139,11 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 def test_the_shipped_models_are_accurate_small_and_have_recipes():
     shipped = catalog.checkpoints()
-    assert set(shipped) == {"natural", "goodfellow", "fast"} <= set(catalog.recipes())
+    assert (
+        set(shipped)
+        == {"natural", "goodfellow", "fast", "robust", "certified"}
+        <= set(catalog.recipes())
+    )
     assert sum(path.stat().st_size for path in shipped.values()) < 15_000_000
     x, y = defend.load_data("mnist-sample", "test")
     for name in shipped:

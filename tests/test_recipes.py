@@ -61,3 +61,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 def test_a_mistake_is_named(override, cause):
     with pytest.raises(defend.DefendError, match=cause):
         read_recipe("goodfellow", [override])
+
+
+def test_letter_case_does_not_matter(tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "[Data]\nName = 'MNIST'\n[MODEL]\nName = 'LeNet'\nHidden = [9]\n[Train]\nOptimizer = 'SGD'"
+    )
+    (job,) = read_recipe(str(tmp_path / "a.toml"), ["Objective=PGD", "objective.Steps=2"]).jobs
+    assert (job.data.name, job.model, job.model_options["hidden"]) == ("mnist", "lenet", (9,))
+    assert (job.train.optimizer, job.objective) == ("sgd", defend.PGD(steps=2))

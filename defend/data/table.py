@@ -41,6 +41,23 @@ def _lines(path: Path) -> tuple[list[Line], str]:
     return [(n, line.rstrip(separator + " ").lstrip("# ")) for n, line in lines], separator
 
 
+def _header_and_rows(
+    lines: list[Line], separator: str, width: int
+) -> tuple[list[str] | None, list[Line]]:
+    """Titles are passed over. A short row whose first cell recurs is no title, but bad data."""
+    for i, (_, line) in enumerate(lines):
+        cells = _cells(line, separator)
+        words = [cell.lower() for cell in cells if not _is_number(cell)]
+        if len(cells) == width:
+            if width > 3 and cells == [str(n) for n in range(width)]:  # pandas' own header
+                return None, lines[i + 1 :]
+            is_header = len(words) > width / 2 or set(words) & set(_LABEL_NAMES)
+            return (cells, lines[i + 1 :]) if is_header else (None, lines[i:])
+        if not words or any(other.startswith(cells[0] + separator) for _, other in lines[i + 1 :]):
+            break
+    return None, lines[i:]
+
+
 def _columns(path: Path, header: list[str] | None, width: int) -> tuple[int, list[int]]:
     """The label's column and the inputs' columns."""
     if header is None:
@@ -78,19 +95,7 @@ def read(path: Path) -> Raw:
     lines, separator = _lines(path)
     width = len(_cells(lines[len(lines) // 2][1], separator))
     require(width >= 2, f"{path} needs a label and at least one value in each row.")
-    header, start = None, 0
-    for _, line in lines:
-        cells = _cells(line, separator)
-        counts_up = width > 3 and cells == [str(i) for i in range(width)]  # pandas' own header
-        is_text = sum(map(_is_number, cells)) < max(1, len(cells) / 2) or len(cells) == 1
-        if len(cells) == width and not counts_up:
-            if not (is_text or {cell.lower() for cell in cells} & set(_LABEL_NAMES[:-1])):
-                break
-            header = cells
-        elif not (is_text or counts_up):
-            break
-        start += 1
-    rows = lines[start:]
+    header, rows = _header_and_rows(lines, separator, width)
     require(rows, f"{path} is empty: it has no rows of numbers.")
     label, columns = _columns(path, header, width)
     names = []

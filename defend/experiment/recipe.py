@@ -55,12 +55,6 @@ class Recipe:
         return [job for job in self.jobs if job.name in wanted]
 
 
-def _named(table: Table) -> Table:
-    """`data = "mnist"` is short for `data.name = "mnist"`; so too for the other choices."""
-    keys = ("data", "model", "objective", "measure")
-    return table | {key: {"name": table[key]} for key in keys if isinstance(table.get(key), str)}
-
-
 def _model(table: Table) -> tuple[str, Table, Origin]:
     common = {field.name for field in fields(Origin)}
     origin = Origin(**checked({k: v for k, v in table.items() if k in common}, Origin, "model"))
@@ -107,7 +101,7 @@ def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list
         if "variants" in base and name not in base["variants"]:
             raise unknown("variant", name, base["variants"])
         try:
-            jobs += _jobs(name, tables.merged(tables.merged(base, _named(variant)), overrides))
+            jobs += _jobs(name, tables.merged(tables.merged(base, variant), overrides))
         except DefendError as error:
             raise DefendError(f"In variant {name!r}: {error}") from error
     return jobs
@@ -115,7 +109,7 @@ def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list
 
 def _claim(table: Table, variants: set[str]) -> Claim:
     only = {"variant": next(iter(variants))} if len(variants) == 1 else {}
-    claim = Claim(**checked(only | _named(table), Claim, "claims"))
+    claim = Claim(**checked(only | table, Claim, "claims"))
     for name in set(claim.variants) - variants:
         raise unknown(f"variant in claim {claim.name!r}:", name, variants)
     name, options = choice(claim.measure, "measure", MEASURES, skip=1)
@@ -130,7 +124,7 @@ def read_recipe(
     path = shipped.get(source, Path(source).expanduser())
     if not path.is_file():
         raise unknown("recipe or file", source, shipped)
-    base, overrides = _named(tables.read(path)), _named(tables.overrides(assignments))
+    base, overrides = tables.read(path), tables.overrides(assignments)
     whole = tables.merged(base, overrides)
     layout = _Layout(**checked(whole, _Layout, ""))
     jobs = (

@@ -14,19 +14,29 @@ import pydantic
 from defend.errors import DefendError, look_up, require, unknown
 
 Table = dict[str, Any]
+_CHOICES = ("data", "model", "objective", "measure")
 _MODEL_KEYS = ("name", "weights", "start", "pretrained", "mean", "std")
 _KEPT = ("eps", "start", "validation", "classes", "attack")  # they fit any `name`
 
 
 def _folded(table: Table, within: str = "") -> Table:
-    """Keys in lower case, but for the user's own names: variants, and a factory's arguments."""
-    result = {}
+    """Keys in lower case, but for the user's own names: variants, and a factory's arguments.
+
+    `data = "mnist"` becomes `data.name = "mnist"`, and so for the other choices.
+    """
+    result: Table = {}
     for key, value in table.items():
         own = within == "variants" or (within == "model" and key.lower() not in _MODEL_KEYS)
         name = key if own else key.lower()
         require(name not in result, f"The key {name!r} is given twice.")
         inner = "" if within == "variants" else "model" if own else name
-        result[name] = _folded(value, inner) if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            result[name] = _folded(value, inner)
+        elif name == "claims" and isinstance(value, list):
+            result[name] = [_folded(claim) if isinstance(claim, dict) else claim for claim in value]
+        else:
+            is_short = not within and name in _CHOICES and isinstance(value, str)
+            result[name] = {"name": value} if is_short else value
     return result
 
 
@@ -59,8 +69,8 @@ def overrides(assignments: Iterable[str]) -> Table:
             value = tomllib.loads(f"value = {text}")["value"]
         for part in reversed(key.strip().split(".")):
             value = {part: value}
-        table = merged(table, value)
-    return _folded(table)
+        table = merged(table, _folded(value))
+    return table
 
 
 def merged(base: Table, change: Table) -> Table:

@@ -56,9 +56,9 @@ class Maxout(nn.Module):
         self.pieces = pieces
 
     def forward(self, x: Tensor) -> Tensor:
-        # Channels-last pooling is vectorised over the units, and twice as fast as `amax`.
-        stacked = x.unflatten(1, (self.pieces, 1, -1)).permute(0, 3, 1, 2)
-        return F.max_pool2d(stacked, (self.pieces, 1)).flatten(1)
+        # As one channels-last image, pooling is vectorised over units: three times `amax`'s speed.
+        image = x.reshape(1, len(x), self.pieces, -1).permute(0, 3, 1, 2)
+        return F.max_pool2d(image, (1, self.pieces)).permute(0, 2, 3, 1).reshape(len(x), -1)
 
 
 class TrainingOnly(nn.Sequential):

@@ -138,7 +138,7 @@ def _start(out: Path, name: str, config: Record, kind: str) -> wandb.Run:
     def init(**settings: Any) -> wandb.Run:
         return wandb.init(
             project=project(),
-            dir=out,
+            dir=out.resolve(),  # W&B's service process may have another working folder
             id=id_file.read_text(),
             name=name,
             group=group,

@@ -20,7 +20,7 @@ def triptych(original: Tensor, result: Tensor, record: Record) -> bytes:
     }
     figure = Figure((9, 3.5), layout="constrained")
     for axes, (title, image) in zip(figure.subplots(1, 3), parts.items(), strict=True):
-        axes.imshow(image.permute(1, 2, 0), "gray", vmin=0, vmax=1, interpolation="nearest")
+        axes.imshow(image.permute(1, 2, 0).numpy(), "gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_title(title, fontsize=11, parse_math=False)
         axes.set_axis_off()
     content = io.BytesIO()

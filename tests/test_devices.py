@@ -1,0 +1,67 @@
+"""Every tensor is made on the device of the model or data, and CUDA agrees with the CPU."""
+
+import copy
+
+import pytest
+import torch
+from models import Wrapped
+
+import defend
+from defend.training.objectives import OBJECTIVES
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+CALLS = {
+    "fgsm": lambda m, x, y: defend.fgsm(m, x, norm=2, target=3),
+    "iterated": lambda m, x, y: defend.iterated_fgsm(m, x, 3, steps=3),
+    "pgd": lambda m, x, y: defend.pgd(m, x, y, steps=3, restarts=2),
+    "deepfool": lambda m, x, y: defend.deepfool(m, x, y).adversarial,
+    "paper": lambda m, x, y: defend.deepfool(m, x, bounds=None, refine=0, candidates=None).distance,
+    "8 bits": lambda m, x, y: defend.to_8bit(m, x, 1 - x, y, 0.1).pixels,
+    "evaluate": lambda m, x, y: defend.evaluate(m, (x, y), 0.03, n=3).adversarial,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CALLS)
+def test_attacks_make_no_tensor_on_the_default_device(name, device, cnn, digits):
+    model, x, y = (part.to(device) for part in (cnn, digits[0][::8], digits[1][::8]))
+    expected = CALLS[name](model, x, y)
+    with torch.device("meta"):
+        found = CALLS[name](model, x, y)
+    assert found.device == x.device
+    assert device == "cuda" or found.equal(expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_training_makes_no_tensor_on_the_default_device(name, device, noisy_net, digits, tmp_path):
+    before, data = copy.deepcopy(noisy_net), torch.utils.data.TensorDataset(*digits)
+    job = {"epochs": 1, "batch_size": 16, "validation": digits, "device": device, "progress": False}
+    with torch.device("meta"):
+        for _ in range(2):
+            defend.fit(noisy_net, data, OBJECTIVES[name](), resume=tmp_path / "state", **job)
+    assert not noisy_net[0].weight.equal(before[0].weight)
+
+
+def test_batches_shrink_when_memory_runs_out(cnn, digits):
+    def small_memory(x):
+        if len(x) > 6:
+            raise torch.OutOfMemoryError("out of memory")
+        return x
+
+    found, expected = (
+        defend.deepfool(model, *digits) for model in (Wrapped(cnn, before=small_memory), cnn)
+    )
+    assert found.status.equal(expected.status)
+    assert found.distance.median().isclose(expected.distance.median(), rtol=0.01)
+
+
+@cuda
+def test_cuda_gives_the_cpus_verdicts_whatever_the_precision_settings(cnn, digits, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    on_gpu = copy.deepcopy(cnn).cuda()
+    with torch.autocast("cuda"):
+        curve, found = defend.fgsm_sweep(on_gpu, digits), defend.deepfool(on_gpu, *digits)
+    assert curve.accuracy == pytest.approx(defend.fgsm_sweep(cnn, digits).accuracy, abs=1 / 39)
+    assert (cnn(found.adversarial).argmax(1) != digits[1]).all()
