@@ -195,6 +195,7 @@ BAD = [
     (lambda p, x, y: as_npz(p, x=x.astype(object), y=y), "pickled"),
     (lambda p, x, y: as_npz(p, pictures=x), "holds pictures"),
     (lambda p, x, y: as_csv(p, "label,a,b\n1,2,3\n1,?,3\n"), "line 3, column 2"),
+    (lambda p, x, y: as_csv(p, "a,label,b\n1,2,\n1,2,\n"), "line 1.*missing"),
     (lambda p, x, y: as_csv(p, "kind,a,b\n1,2,3\n1,2,3\n"), "no label column"),
     (lambda p, x, y: as_csv(p, "1,2,3\n0,2,3\nNA,2,3\n"), "such as 'NA'"),
     (lambda p, x, y: as_csv(p, csv_text(x, y).encode("utf-16")), "UTF-8"),

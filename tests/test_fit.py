@@ -11,6 +11,7 @@ from defend.data.examples import examples
 from defend.models.architectures import mlp, strided
 from defend.runtime import kernels
 from defend.training import watchdog
+from defend.training.augmentation import shifted
 
 
 def fit(model, data, objective=None, **settings):
@@ -218,3 +219,12 @@ def test_an_epoch_has_each_example_once_and_respects_a_sampler(size):
         assert sorted(torch.cat(labels).tolist()) == list(range(9))
         assert len(labels) == data.steps(size)
         assert min(map(len, labels)) >= min(size, 2)
+
+
+def test_shifts_move_each_image_whole_and_by_its_own_amount():
+    x = torch.zeros(200, 2, 5, 7)
+    x[:, :, 2, 3] = 1
+    found = shifted(x, 1).nonzero()
+    assert found[:, :2].tolist() == x.nonzero()[:, :2].tolist()
+    assert found[::2, 2:].equal(found[1::2, 2:])
+    assert found[:, 2:].unique(dim=0).tolist() == [[i, j] for i in (1, 2, 3) for j in (2, 3, 4)]

@@ -44,16 +44,18 @@ def _lines(path: Path) -> tuple[list[Line], str]:
 def _header_and_rows(
     lines: list[Line], separator: str, width: int
 ) -> tuple[list[str] | None, list[Line]]:
-    """Titles are passed over. A short row whose first cell recurs is no title, but bad data."""
+    """Titles are passed over; a header or a row of data that has the wrong length is not."""
     for i, (_, line) in enumerate(lines):
         cells = _cells(line, separator)
         words = [cell.lower() for cell in cells if not _is_number(cell)]
+        names_label = len(cells) > 1 and not set(words).isdisjoint(_LABEL_NAMES)
         if len(cells) == width:
             if width > 3 and cells == [str(n) for n in range(width)]:  # pandas' own header
                 return None, lines[i + 1 :]
-            is_header = len(words) > width / 2 or set(words) & set(_LABEL_NAMES)
+            is_header = len(words) > width / 2 or names_label
             return (cells, lines[i + 1 :]) if is_header else (None, lines[i:])
-        if not words or any(other.startswith(cells[0] + separator) for _, other in lines[i + 1 :]):
+        recurs = any(other.startswith(cells[0] + separator) for _, other in lines[i + 1 :])
+        if names_label or recurs or not words:
             break
     return None, lines[i:]
 
@@ -104,7 +106,7 @@ def read(path: Path) -> Raw:
         require(
             len(cells) == width,
             f"{path}, line {number}: {len(cells)} values where other rows have {width}. "
-            "Is the file truncated?",
+            "Is the file truncated, or a value missing?",
         )
         names.append(cells[label].strip().replace(",", "."))
         require(names[-1], f"{path}, line {number}: the label is missing.")

@@ -34,14 +34,19 @@ class Subject:
     robust_accuracy: float
 
 
-def _probabilities(model: nn.Module, x: Tensor) -> Tensor:
+def _answers(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Where the model is right, and its confidence in each answer."""
     with examine(model, x, None) as net:
-        return attack_all(net, x, None, lambda x, _: [net.exact(x).softmax(1)])[0]
+
+        def answer(x: Tensor, y: Tensor) -> list[Tensor]:
+            logits = net.logits(x)
+            return [net.predict(x, logits) == y, logits.softmax(1).amax(1)]
+
+        return attack_all(net, x, y, answer)
 
 
 def _right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    with examine(model, x, None) as net:
-        return attack_all(net, x, y, lambda x, y: [net.predict(x) == y])[0]
+    return _answers(model, x, y)[0]
 
 
 def _mean(values: Tensor) -> float:
@@ -83,13 +88,12 @@ def under_fgsm(
 
     def measure(direction: Tensor, clip: bool) -> float:
         attacked = perturbed(s.x, direction, eps, UNIT if clip else None)
-        confidence, predicted = _probabilities(s.model, attacked).max(1)
-        right = clean & (predicted == s.y)
+        right, confidence = _answers(s.model, attacked, s.y)
         shown = {
-            "accuracy": right,
-            "error": ~right,
+            "accuracy": clean & right,
+            "error": ~(clean & right),
             "confidence": confidence,
-            "confidence on mistakes": confidence[predicted != s.y],
+            "confidence on mistakes": confidence[~right],
         }
         return _mean(shown[figure])
 

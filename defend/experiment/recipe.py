@@ -125,6 +125,7 @@ def read_recipe(
     if not path.is_file():
         raise unknown("recipe or file", source, shipped)
     base, overrides = tables.read(path), tables.overrides(assignments)
+    require(base, f"{path} is empty: it sets nothing.")
     whole = tables.merged(base, overrides)
     layout = _Layout(**checked(whole, _Layout, ""))
     jobs = (

@@ -19,6 +19,7 @@ from defend.runtime.device import choose_device, isolated, mode, placement, seed
 from defend.runtime.kernels import tune
 from defend.runtime.progress import progress_bar
 from defend.training import watchdog
+from defend.training.augmentation import shifted
 from defend.training.history import Epoch, History
 from defend.training.objectives import Goodfellow, Objective
 from defend.training.parallel import agree, shared_loss, with_own_noise
@@ -128,6 +129,8 @@ def _epoch(
         x, y = x.to(device, dtype), y.to(device)
         if len(seen) * plan.batch_size < 256:
             seen.append((x, y))
+        if plan.shift:
+            x = shifted(x, plan.shift)
         progress = (step + 0.5) / (plan.epochs * steps)
         ramp = plan.overshoot * (min(1.0, progress / ramp_end) if ramp_end else 1.0)
         loss = loss_on(x, y, ramp)

@@ -29,6 +29,7 @@ class Settings:
     weight_decay: float = 0.0
     ramp: float | None = None
     overshoot: float = 1.0
+    shift: int = 0
     max_grad_norm: float | None = None
     max_weight_norm: float | None = None
     l1_decay: float = 0.0
@@ -56,6 +57,7 @@ class Settings:
             "final_momentum needs the sgd optimizer, and both momenta between 0 and 1.",
         )
         require(self.ramp is None or 0 <= self.ramp <= 1, "ramp must be between 0 and 1.")
+        require(self.shift in range(65), "shift must be a whole number of pixels, from 0 to 64.")
         require(1 <= self.overshoot <= 2, "overshoot must be between 1 and 2.")
         times = [time for time, rate in self.schedule if 0 <= time <= 1 and 0 <= rate < math.inf]
         require(
