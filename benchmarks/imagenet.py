@@ -1,6 +1,10 @@
-"""DeepFool on a 1,000-class ResNet-18 at 224×224, beside Foolbox. Each has a process to itself."""
+"""DeepFool on a 1,000-class ResNet-18 at 224×224, beside Foolbox. Each has a process to itself.
+
+The 16 images are crops of the photographs that the arguments name, or else of Matplotlib's sample.
+"""
 
 import multiprocessing
+import sys
 
 import foolbox
 import torch
@@ -12,10 +16,11 @@ import defend
 from benchmarks.common import DEVICE, header, in_batches, peak_bytes, right, row, timed
 
 
-def measure(library: str, size: int) -> tuple[float, str, float, float]:
+def measure(library: str, size: int, files: list[str]) -> tuple[float, str, float, float]:
     torch.manual_seed(0)
-    photograph = decode_image(get_sample_data("grace_hopper.jpg", asfileobj=False))
-    x = torch.stack([RandomResizedCrop(224)(photograph) / 255 for _ in range(16)]).to(DEVICE)
+    photographs = [decode_image(files[i % len(files)], "RGB") for i in range(16)]
+    crop = RandomResizedCrop(224, scale=(0.4, 1))
+    x = torch.stack([crop(photograph) / 255 for photograph in photographs]).to(DEVICE)
     model = defend.load("timm:resnet18.a1_in1k").to(DEVICE).requires_grad_(False)
     y = torch.cat([model(image[None]).argmax(1) for image in x])
     if library == "defend":
@@ -31,10 +36,11 @@ def measure(library: str, size: int) -> tuple[float, str, float, float]:
 
 
 def main() -> None:
+    files = sys.argv[1:] or [get_sample_data("grace_hopper.jpg", asfileobj=False)]
     header("library", "time", "fooled", "median L2", "peak memory of the process")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        ours = pool.apply(measure, ("defend", 16))
-        theirs = min(pool.apply(measure, ("Foolbox", size)) for size in (1, 4))
+        ours = pool.apply(measure, ("defend", 16, files))
+        theirs = min(pool.apply(measure, ("Foolbox", size, files)) for size in (1, 4))
     for name, (seconds, fooled, median, peak) in {"defend": ours, "Foolbox": theirs}.items():
         time = f"{seconds:.1f} s" + f" ({seconds / ours[0]:.1f}×)" * (name != "defend")
         row(name, time, fooled, f"{median:.3f}", f"{peak:.2f} GB")

@@ -23,6 +23,15 @@ class Rows:
     def cpu(self) -> Self:
         return type(self)(*(getattr(self, f.name).cpu() for f in fields(self)))
 
+    def room_for(self, count: int) -> Self:
+        """Space on the CPU for `count` rows like these."""
+        own = (getattr(self, f.name) for f in fields(self))
+        return type(self)(*(t.new_empty(count, *t.shape[1:], device="cpu") for t in own))
+
+    def put(self, rows: slice, part: Self) -> None:
+        for f in fields(self):
+            getattr(self, f.name)[rows] = getattr(part, f.name)
+
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
         return cls(*(torch.cat([getattr(p, f.name) for p in parts]) for f in fields(cls)))

@@ -37,6 +37,18 @@ class Measured:
     outcomes: Outcomes
     examples: list[Example]
 
+    def room_for(self, count: int) -> "Measured":
+        """Results kept block by block would pin the freed heap between them, and memory grow."""
+        distances = {name: found.room_for(count) for name, found in self.distances.items()}
+        verdicts, outcomes = self.verdicts.room_for(count), self.outcomes.room_for(count)
+        return Measured(verdicts, distances, outcomes, self.examples)
+
+    def put(self, rows: slice, part: "Measured") -> None:
+        self.verdicts.put(rows, part.verdicts)
+        self.outcomes.put(rows, part.outcomes)
+        for name, found in self.distances.items():
+            found.put(rows, part.distances[name])
+
 
 def _examples(
     attack: str, eps: float, images: Tensor, y: Tensor, clean: Tensor, now: Tensor
@@ -74,8 +86,9 @@ def measure(
     distances = {}
     for name, method in METHODS.items():
         found = deepfool_block(net, x, y, method)
-        size_of_x = length(x, method.norm)
-        distances[name] = Distances(found.distance, found.status, found.iterations, size_of_x).cpu()
+        distances[name] = Distances(
+            found.distance, found.status, found.iterations, length(x, method.norm)
+        )
         reach = length(found.adversarial - x, math.inf).masked_fill(
             found.status == Status.NOT_FOOLED, math.inf
         )
@@ -97,4 +110,4 @@ def measure(
     radius = torch.where(broken, radius.clamp(max=eps), radius.clamp(min=beyond))
     shown += _examples("worst", eps, audit.worst, y, verdicts.clean, net.predict(audit.worst))
     outcomes = Outcomes(audit.broken_by, radius, safe & ~broken)
-    return Measured(verdicts.cpu(), distances, outcomes.cpu(), shown), audit.worst
+    return Measured(verdicts, distances, outcomes, shown), audit.worst

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -74,7 +73,7 @@ def evaluate(
     with examine(model, given.sample, bounds) as net:
         own = ranks.own_part(len(indices))
         count = math.ceil(len(indices[own]) / net.block_size)
-        generator, blocks = net.generator(seed + ranks.rank()), list[Measured]()
+        generator, parts = net.generator(seed + ranks.rank()), list[Measured]()
         with progress_bar(
             "evaluating" if progress else None, count * (len(stages) + len(METHODS))
         ) as bar:
@@ -84,15 +83,16 @@ def evaluate(
                 rows = slice(len(images) * i // count, len(images) * (i + 1) // count)
                 x, y = images[rows].to(net.device), labels[rows].to(net.device)
                 measured, worst = measure(net, x, y, eps, sizes, stages, generator, bar.update)
-                blocks.append(replace(measured, examples=[]) if blocks else measured)
+                parts = parts or [measured.room_for(len(images))]
+                parts[0].put(rows, measured)
                 images[rows] = worst
-    if ranks.count() > 1:
-        blocks, others = ranks.gathered(blocks), ranks.gathered(others)
+    if ranks.count() > 1:  # one part from each rank that had images
+        parts, others = ranks.gathered(parts), ranks.gathered(others)
         images = torch.cat(ranks.gathered([images.clone()]))
 
-    audited = Verdicts.join([block.verdicts for block in blocks])
-    everything = Verdicts.join([block.verdicts for block in blocks] + others)
-    outcomes = Outcomes.join([block.outcomes for block in blocks])
+    audited = Verdicts.join([part.verdicts for part in parts])
+    everything = Verdicts.join([part.verdicts for part in parts] + others)
+    outcomes = Outcomes.join([part.outcomes for part in parts])
     robust = share(outcomes.broken_by == UNBROKEN)
     broken_by = tuple(None if i == UNBROKEN else ATTACKS[i] for i in outcomes.broken_by.tolist())
     grid = sorted({*sizes, *(round(sizes[-1] * i / _CURVE_STEPS, 9) for i in range(_CURVE_STEPS))})
@@ -106,7 +106,7 @@ def evaluate(
         certified=share(outcomes.safe) if can_certify(net) else None,
         fgsm=curve(sizes, everything.right),
         worst_case=curve(grid, outcomes.radius[:, None] > outcomes.radius.new_tensor(grid)),
-        deepfool={name: Distances.join([b.distances[name] for b in blocks]) for name in METHODS},
+        deepfool={name: Distances.join([p.distances[name] for p in parts]) for name in METHODS},
         deepfool_algorithm=describe(METHODS["l2"], bounds),
         findings=(
             *findings.masking(share(audited.right[:, sizes.index(eps)]).value, robust.value, eps),
@@ -117,7 +117,7 @@ def evaluate(
             ),
             *findings.randomness(net.randomised),
         ),
-        examples=tuple(blocks[0].examples),
+        examples=tuple(parts[0].examples),
         indices=indices,
         adversarial=images.to(given.sample.device),
         radius=outcomes.radius,
