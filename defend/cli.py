@@ -142,7 +142,9 @@ def compare(
     models: Annotated[list[str], Argument(help="Output folders, checkpoints and shipped names.")],
     data: Annotated[str | None, Option(help="Default: the first model's test data.")] = None,
     eps: Annotated[str | None, Option(help="Default: the largest of the models' own.")] = None,
-    effort: Effort = "default",
+    effort: Annotated[
+        Literal["default", "full"] | None, Option(help="Default: what most of the runs used.")
+    ] = None,
     n: Annotated[int | None, Option(help="Default: what most of the runs used, or 1000.")] = None,
     factory: Annotated[
         list[str] | None, Option(help="A file.py:factory that a model needs, and may run.")

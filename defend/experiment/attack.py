@@ -50,7 +50,7 @@ class Attack:
         )
         check_eps(self.eps or 0, UNIT)
         require(
-            self.eps is None or self.eps >= 1 / 255 - 1e-9,
+            not self.eps or self.eps >= 1 / 255 - 1e-9,
             f"eps = {self.eps} is below 1/255, so no 8-bit file could hold the change.",
         )
 
@@ -88,7 +88,7 @@ def _read(path: Path, model: nn.Module, shape: Shape) -> tuple[Tensor, Shape]:
     x = x.permute(2, 0, 1)[None] / 255
     grey = reshaped(x, (1, *x.shape[2:]))
     shape = shape or shape_for(model, grey if grey.expand_as(x).equal(x) else x)
-    if math.prod(shape) == grey.numel() or not shape:
+    if math.prod(shape) == grey.numel():
         x = (255 * grey).round() / 255
     return x.contiguous(), shape
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from pathlib import Path
+from statistics import mode
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,9 @@ def _stored(source: str) -> Iterator[tuple[Path | None, Record]]:
     if checkpoint.is_code(source):
         yield None, {"model": {"name": source}, "name": ModelChoice(source).name}
     elif (Path(source) / RESULTS).is_file() and not any(Path(source).glob(f"*/{EVALUATION}")):
-        for run in read_json(Path(source) / RESULTS)["runs"]:
+        runs = read_json(Path(source) / RESULTS).get("runs", [])
+        require(runs, f"{source} holds no evaluated model.")
+        for run in runs:
             yield run["checkpoint"] and (Path(source) / run["checkpoint"]).resolve(), run
     else:
         for file in checkpoint.locate_all(source):
@@ -103,14 +106,7 @@ def _common_sets(entries: list[_Entry], data: str | None) -> tuple[str, list[Bat
             card = replace(entry.card, data=data, held_out=held_out)
             _, sets[key] = test_set(entry.model, card, data)
     require(
-        len(
-            {
-                (digest(test), key[1])
-                for key, test in zip(keys, map(sets.get, keys), strict=True)
-                if test
-            }
-        )
-        == 1,
+        len({digest(test) for test in sets.values()}) == len({key[1:] for key in keys}) == 1,
         "These models do not take the same inputs and classes, so they cannot be compared.",
     )
     return str(data), [sets[key] for key in keys]
@@ -145,7 +141,7 @@ def compare(
     data: str | None,
     eps: float | None,
     n: int | None,
-    effort: Effort,
+    effort: Effort | None,
     out: Path | None,
     device: str | None,
 ) -> None:
@@ -153,7 +149,7 @@ def compare(
     found = {
         file or source: (source, file, run) for source in sources for file, run in _stored(source)
     }
-    require(0 < len(found) <= _MOST_MODELS, f"Give 1 to {_MOST_MODELS} models, not {len(found)}.")
+    require(len(found) <= _MOST_MODELS, f"Give at most {_MOST_MODELS} models, not {len(found)}.")
     entries = [_entry(*each, trusted) for each in found.values()]
     for entry in entries:
         entry.model.to(choose_device(device))
@@ -162,8 +158,8 @@ def compare(
     if eps is None:
         eps = max(entry.stored.get("eps") or entry.card.eps or DEFAULT_EPS for entry in entries)
     check_eps(eps, bounds)
-    if n is None:
-        n = Counter(entry.stored.get("n", Evaluation.n) for entry in entries).most_common(1)[0][0]
+    n = mode(entry.stored.get("n", Evaluation.n) for entry in entries) if n is None else n
+    effort = effort or mode(entry.stored.get("effort", Evaluation.effort) for entry in entries)
     how = Evaluation(eps, min(n, len(y)), effort)
     models = [file_digest(e.file) if e.file else e.card.model.name for e in entries]
     settings = {"models": models, "test": digest(tests[0]), **asdict(how)}

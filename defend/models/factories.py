@@ -96,5 +96,7 @@ def timm_facts(name: str) -> dict[str, Any]:
 
 def from_timm(name: str, shape: tuple[int, ...], classes: int, *, pretrained: bool) -> nn.Module:
     timm, name = _timm(name)
+    sized = len(shape) == 3 and shape[0] <= 3 and classes <= 100_000
+    require(sized, f"timm models take images in up to 100,000 classes, not {shape} in {classes}.")
     with _users_code(f"Loading timm's {name}"):
         return timm.create_model(name, pretrained, in_chans=shape[0], num_classes=classes)  # type: ignore[no-any-return]

@@ -126,7 +126,7 @@ def _transfer(runs: list[Record], matrix: list[list[float]]) -> str:
         axes.text(column + 0.5, row + 0.5, f"{100 * value:.0f}", c=ink, ha="center", va="center")
     centres, ranks = np.arange(count) + 0.5, [str(rank + 1) for rank in range(count)]
     axes.set_xticks(centres, ranks)
-    axes.set_yticks(centres, [f"{name}  {rank}" for name, rank in zip(names, ranks, strict=True)])
+    axes.set_yticks(centres, [f"{name} ({rank})" for name, rank in zip(names, ranks, strict=True)])
     axes.set(xlabel="tried on (rank)", ylabel="made on", ylim=(count, 0), frame_on=False)
     axes.tick_params(length=0)
     axes.grid(False)

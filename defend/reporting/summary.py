@@ -137,14 +137,15 @@ def claim_cells(claim: Record) -> tuple[str, str, str, list[str]]:
     measured = ours(claim["measured"])
     beside = [f"{name}: {ours(value)}" for name, value in claim["beside"].items()]
     if claim["spread"] is not None:
-        beside.insert(0, f"± {ours(claim['spread'])}, {len(claim['values'])} seeds")
+        spread = format(claim["spread"], ".2%" if claim["is_share"] else ".2g")
+        beside.insert(0, f"± {spread}, {len(claim['values'])} seeds")
     return shown(claim["paper"]), accepted, measured, beside
 
 
 def tally(claims: list[Record]) -> str:
     verdicts = [claim["verdict"] for claim in claims]
     counts = ", ".join(f"{verdicts.count(v)} {v}" for v in VERDICTS if v in verdicts)
-    return f"Of {len(claims)} claims: {counts}."
+    return f"Of {len(claims)} claims: {counts.replace('differs', 'different')}."
 
 
 def beaten(comparison: Record, index: int) -> str:

@@ -18,7 +18,8 @@ def triptych(original: Tensor, result: Tensor, record: Record) -> bytes:
         f"Perturbation × {gain:.3g}\n{size}": (0.5 + gain * (result - original)).clamp(0, 1),
         f"Result\n{guess(record['adversarial'])}": result,
     }
-    figure = Figure((9, 3.7), layout="constrained")
+    figure = Figure((9, 3.6))
+    figure.subplots_adjust(0.01, 0.02, 0.99, 0.84, wspace=0.03)
     for axes, (title, image) in zip(figure.subplots(1, 3), parts.items(), strict=True):
         axes.imshow(image.permute(1, 2, 0).numpy(), "gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_title(title, fontsize=11, parse_math=False)
