@@ -112,7 +112,8 @@ def test_a_killed_run_ends_with_the_same_weights(recipe, tmp_path):
     one.write_text(recipe.read_text().split("[variants")[0])
     arguments = ["train", one, "train.epochs=12", "evaluate.n=1", "--out"]
     command = [sys.executable, "-m", "defend", *map(str, arguments), tmp_path / "killed"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    quiet = {"stderr": subprocess.DEVNULL, "env": os.environ | {"WANDB_MODE": "disabled"}}
+    with subprocess.Popen(command, **quiet) as process:
         while process.poll() is None and not any(tmp_path.glob("killed/*/state.safetensors")):
             time.sleep(0.005)
         process.kill()

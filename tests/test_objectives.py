@@ -125,7 +125,9 @@ def test_noise(batch, net, kind):
 def test_attacks_from_a_random_start(batch, net, objective, noise, sizes, reach):
     x, y = batch
     torch.manual_seed(1)
-    point = (x + noise * (2 * torch.rand_like(x) - 1)).clamp(0, 1)
+    point = x + noise * (2 * torch.rand_like(x) - 1)
+    if isinstance(objective, defend.PGD):  # Madry et al. clip the start; Wong et al. do not
+        point = point.clamp(0, 1)
     for size in sizes:
         point = (
             (point + size * sign_of_gradient(net, point, y)).clamp(x - reach, x + reach).clamp(0, 1)

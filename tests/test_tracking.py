@@ -76,7 +76,7 @@ def test_python_logs_the_same_keys_into_the_users_run(logged, digits, tmp_path):
     curves, expected = ({k for row in r.history for k in row if "/" in k} for r in (own, logged))
     assert curves == expected
     assert own.summary["robust_accuracy"] == report.robust_accuracy
-    assert logged.summary.keys() <= own.summary.keys() | {"_wandb"}
+    assert {k for k in logged.summary if not k.startswith(("_", "examples"))} <= own.summary.keys()
     assert not list(tmp_path.rglob("*.png"))
 
 

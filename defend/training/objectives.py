@@ -125,7 +125,8 @@ class RandomFGSM(Objective):
         require(self.step > 0 and self.noise >= 0, "step must be positive and noise at least 0.")
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
-        start = clip(x + self.noise * eps * uniform(x), self.bounds)
+        # Clipping the start would halve the noise on black pixels, and invite overfitting.
+        start = x + self.noise * eps * uniform(x)
         within = box(x, eps, self.bounds) if self.project else None
         perturbed = ascend(model, start, partial(unfading_loss, y=y), [self.step * eps], within)
         return _cross_entropy(model, clip(perturbed, self.bounds), y)
