@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-import torch
+import numpy as np
 from torch import nn
 
 from defend.errors import require
@@ -14,9 +14,21 @@ from defend.models.layers import Maxout, Normalize, Threshold, TrainingOnly
 Shape = tuple[int, ...]
 
 
-def _width(model: nn.Module, shape: Shape) -> int:
-    """How many values `model` gives for one input."""
-    return int(model.eval()(torch.zeros(1, *shape)).numel())
+def _width(model: nn.Sequential, shape: Shape) -> int:
+    """How many values `model` gives for one input. Running it on `meta` costs a second."""
+    channels, *sides = shape
+    for layer in model:
+        if isinstance(layer, nn.Conv2d | nn.MaxPool2d):
+            size, stride, pad = (
+                np.max(n) for n in (layer.kernel_size, layer.stride, layer.padding)
+            )
+            sides = [int(side + 2 * pad - size) // int(stride) + 1 for side in sides]
+            channels = getattr(layer, "out_channels", channels)
+            require(
+                len(sides) == 2 and min(sides) > 0,
+                f"This model's convolutions need larger images (C, H, W), not inputs of {shape}.",
+            )
+    return math.prod([channels, *sides])
 
 
 def _network(
@@ -45,7 +57,7 @@ def _network(
         model.extend(
             [nn.Linear(before, after)] + [nn.BatchNorm1d(after)] * batch_norm + [nn.ReLU()]
         )
-    return model.append(nn.Linear(widths[-1], classes)).train()
+    return model.append(nn.Linear(widths[-1], classes))
 
 
 def mlp(shape: Shape, classes: int, *, hidden: tuple[int, ...] = (500, 150)) -> nn.Sequential:
@@ -106,7 +118,7 @@ def stacked(
     for before, after in pairwise(channels):
         model.extend([nn.Conv2d(before, after, 3), nn.ReLU()])
     model.append(nn.MaxPool2d(2))
-    return model.extend(mlp((_width(model, shape),), classes, hidden=hidden)).train()
+    return model.extend(mlp((_width(model, shape),), classes, hidden=hidden))
 
 
 def logistic(shape: Shape, classes: int) -> nn.Sequential:
@@ -143,7 +155,7 @@ def trades(shape: Shape, classes: int) -> nn.Sequential:
             nn.init.zeros_(layer.bias)
     for weight in model[-1].parameters():
         nn.init.zeros_(weight)
-    return model.train()
+    return model
 
 
 def tutorial(shape: Shape, classes: int, *, newer: bool = False) -> nn.Sequential:
@@ -157,7 +169,7 @@ def tutorial(shape: Shape, classes: int, *, newer: bool = False) -> nn.Sequentia
         model = nn.Sequential(TrainingOnly(normalize), nn.Conv2d(shape[0], 10, 5), nn.MaxPool2d(2))
         model.extend([nn.ReLU(), nn.Conv2d(10, 20, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU()])
     head = mlp((_width(model, shape),), classes, hidden=(128 if newer else 50,))
-    return model.extend(head.insert(3, nn.Dropout(0.5))).append(nn.LogSoftmax(1)).train()
+    return model.extend(head.insert(3, nn.Dropout(0.5))).append(nn.LogSoftmax(1))
 
 
 ARCHITECTURES: dict[str, Callable[..., nn.Sequential]] = {
