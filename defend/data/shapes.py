@@ -6,9 +6,8 @@ from contextlib import suppress
 from torch import Tensor, nn
 
 from defend.errors import DefendError
+from defend.models.architectures import Shape
 from defend.runtime.checks import check_model
-
-Shape = tuple[int, ...]
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from defend.data import arrays, idx, named, npz, pictures, table
 from defend.data.arrays import Raw
-from defend.data.shapes import Shape, reshaped
+from defend.data.shapes import reshaped
 from defend.errors import DefendError, require, unknown
+from defend.models.architectures import Shape
 
 _TABLES = (".csv", ".tsv", ".txt")
 _WORDS = {

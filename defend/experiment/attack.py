@@ -15,12 +15,13 @@ from defend.attacks.geometry import UNIT, check_eps
 from defend.attacks.gradient import fgsm, iterated_fgsm
 from defend.attacks.margins import classify
 from defend.data.pictures import read_image
-from defend.data.shapes import Shape, reshaped, shape_for
+from defend.data.shapes import reshaped, shape_for
 from defend.errors import require
 from defend.experiment.assess import ModelChoice
 from defend.experiment.folder import RESULTS, claim, default_folder
 from defend.experiment.inputs import file_digest
 from defend.models import factories
+from defend.models.architectures import Shape
 from defend.reporting import terminal
 from defend.reporting.record import Record, png
 from defend.reporting.triptych import triptych

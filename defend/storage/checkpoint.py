@@ -14,7 +14,7 @@ from defend import catalog
 from defend.errors import DefendError, require, unknown
 from defend.models import factories
 from defend.models.blueprint import Blueprint
-from defend.storage.files import read_safetensors, write_tensors
+from defend.storage.files import read_header, write_tensors
 from defend.storage.weights import put, read_weights
 
 FILE_NAME = "model.safetensors"
@@ -69,7 +69,7 @@ def locate(source: str | Path) -> Path:
 
 def card_in(path: Path) -> Card | None:
     """None for weights that another program saved."""
-    header = read_safetensors(path)[1] if path.suffix == ".safetensors" else None
+    header = read_header(path) if path.suffix == ".safetensors" else None
     try:
         return None if header is None else pydantic.TypeAdapter(Card).validate_python(header)
     except pydantic.ValidationError as error:

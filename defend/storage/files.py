@@ -63,12 +63,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return _parse(path, path.read_bytes())
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-    """The tensors, and the header if defend wrote the file."""
+def _open(path: Path) -> Any:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = (file.metadata() or {}).get("defend")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError as error:
         raise unreadable(path, "a safetensors file") from error
-    return tensors, None if header is None else _parse(path, header)
+
+
+def read_header(path: Path) -> dict[str, Any] | None:
+    """None unless defend wrote the file."""
+    with _open(path) as file:
+        header = (file.metadata() or {}).get("defend")
+    return None if header is None else _parse(path, header)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _open(path) as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.errors import DefendError, require, unreadable
-from defend.storage.files import read_safetensors
+from defend.storage.files import read_tensors
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to each name
@@ -32,7 +32,7 @@ def _unpickled(path: Path) -> Any:
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A safetensors file or a state dict, bare or nested."""
     if path.suffix == ".safetensors":
-        return read_safetensors(path)[0]
+        return read_tensors(path)
     content = _unpickled(path)
     if isinstance(content, Mapping):
         content = next((content[n] for n in _NESTS if isinstance(content.get(n), Mapping)), content)

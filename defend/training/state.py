@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from defend.errors import DefendError
 from defend.runtime import ranks
-from defend.storage.files import read_safetensors, write_tensors
+from defend.storage.files import read_header, read_tensors, write_tensors
 from defend.training.history import Epoch
 
 
@@ -37,14 +37,14 @@ class State:
         write_tensors(path, tensors, {"job": self.job, "epochs": epochs, "best": self.best_epoch})
 
     def restore(self, path: Path) -> None:
-        tensors, header = ranks.from_first(read_safetensors, path)
+        header = ranks.from_first(read_header, path)
         # A setting that only a newer version knows does not make it another job.
         if not (header and "job" in header and header["job"].items() <= self.job.items()):
             raise DefendError(
                 f"{path} is the state of another training job. Choose another path, or delete it."
             )
         groups: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in tensors.items():
+        for key, tensor in ranks.from_first(read_tensors, path).items():
             group, name = key.split("/", 1)
             groups.setdefault(group, {})[name] = tensor
         self.model.load_state_dict(groups["model"])
