@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import defend
+from defend.backends.device import choose_device, has_fast_bfloat16
 from defend.data.examples import Batch, spread
 from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint
-from defend.runtime.device import choose_device, has_fast_bfloat16
 from defend.storage import checkpoint
 
 sys.modules["visdom"] = types.ModuleType("visdom")  # adv-lib imports it, and it does not build

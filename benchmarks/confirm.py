@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from benchmarks.audit import EPS, autoattack
 from benchmarks.common import cases, header, in_batches, right, row
 from defend.attacks.geometry import UNIT, box
-from defend.runtime.kernels import tune
+from defend.backends.kernels import tune
 from defend.training.crafting import ascend, unfading_loss
 
 

@@ -3,13 +3,13 @@
 from defend.attacks.deepfool import Found, Status, deepfool
 from defend.attacks.eight_bit import to_8bit
 from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
+from defend.audit.report import Report
+from defend.audit.sweep import fgsm_sweep
+from defend.backends.ranks import distributed
+from defend.commands.logged import evaluate, fit
 from defend.data.sources import load_data
 from defend.errors import DefendError, TrainingError
-from defend.evaluation.report import Report
-from defend.evaluation.sweep import fgsm_sweep
-from defend.experiment.logged import evaluate, fit
 from defend.models.layers import Normalize, Threshold
-from defend.runtime.ranks import distributed
 from defend.storage.checkpoint import load
 from defend.training.objectives import (
     IBP,

@@ -65,7 +65,7 @@ def _uploads(text: str) -> list[str]:
 
 
 def _eps(text: str | None) -> float | None:
-    from defend.experiment.tables import number
+    from defend.recipe.tables import number
 
     return None if text is None else number(text, "--eps")
 
@@ -80,9 +80,9 @@ def train(
 ) -> None:
     """Train, evaluate, log and write the report. The same command again resumes."""
     with _interruptible(_RESUME):
-        from defend.experiment.recipe import read_recipe
-        from defend.experiment.run import train_recipe
-        from defend.runtime.ranks import distributed
+        from defend.backends.ranks import distributed
+        from defend.commands.train import train_recipe
+        from defend.recipe.recipe import read_recipe
 
         with distributed():
             train_recipe(read_recipe(recipe, overrides or ()), out, device, _uploads(upload))
@@ -105,9 +105,9 @@ def evaluate(
 ) -> None:
     """Measure a model's robustness on the test set, log it and write the report."""
     with _interruptible(_RESTART):
-        from defend.experiment.assess import ModelChoice, assess
-        from defend.experiment.job import Evaluation
-        from defend.runtime.ranks import distributed
+        from defend.backends.ranks import distributed
+        from defend.commands.evaluate import ModelChoice, assess
+        from defend.recipe.job import Evaluation
 
         choice, how = ModelChoice(model, weights, mean, std), Evaluation(_eps(eps), n, effort)
         with distributed():
@@ -128,9 +128,9 @@ def reproduce(
 ) -> None:
     """Train what a paper trained, and judge each of its claims. The same command again resumes."""
     with _interruptible(_RESUME):
-        from defend.experiment.recipe import read_recipe
-        from defend.experiment.reproduce import reproduce
-        from defend.runtime.ranks import distributed
+        from defend.backends.ranks import distributed
+        from defend.commands.reproduce import reproduce
+        from defend.recipe.recipe import read_recipe
 
         recipe = read_recipe(paper, overrides or (), catalog.papers())
         with distributed():
@@ -154,7 +154,7 @@ def compare(
 ) -> None:
     """Rank models on the same images at one ε, on one page."""
     with _interruptible("Run the same command again to go on from the last measured model."):
-        from defend.experiment.compare import compare
+        from defend.commands.compare import compare
 
         compare(models, factory or (), data, _eps(eps), n, effort, out, device)
 
@@ -182,8 +182,8 @@ def attack(
 ) -> None:
     """Save an adversarial copy of each image, and a picture of what changed."""
     with _interruptible(_RESTART):
-        from defend.experiment.assess import ModelChoice
-        from defend.experiment.attack import Attack, attack_files
+        from defend.commands.attack import Attack, attack_files
+        from defend.commands.evaluate import ModelChoice
 
         method = method or ("fgsm" if target is None else "iterated")
         how = Attack(method, _eps(eps), target, step_size, steps, 2 if norm == "2" else math.inf)

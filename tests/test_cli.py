@@ -11,7 +11,7 @@ import pytest
 from commands import invoke, python, results
 
 import defend
-from defend.experiment import run as experiment
+from defend.commands import train as experiment
 from defend.reporting.tracking import Tracker
 
 

@@ -7,9 +7,9 @@ from commands import invoke, results
 from models import linear
 
 import defend
-from defend.evaluation.statistics import holm, mcnemar
-from defend.evaluation.transfer import transfer
-from defend.experiment import compare
+from defend.audit.statistics import holm, mcnemar
+from defend.audit.transfer import transfer
+from defend.commands import compare
 from defend.reporting.record import with_hits
 
 

@@ -9,7 +9,7 @@ from models import Wrapped, linear, predict
 import defend
 from defend import Status
 from defend.attacks.projection import shortest_step
-from defend.evaluation.distances import Distances
+from defend.audit.distances import Distances
 
 PAPER = {"bounds": None, "refine": 0, "candidates": None}
 NORMS = pytest.mark.parametrize("norm", [2, math.inf])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from commands import invoke, results
 
-from defend.experiment.recipe import read_recipe
+from defend.recipe.recipe import read_recipe
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import defend
 from defend.attacks import classifier
-from defend.evaluation.statistics import wilson
-from defend.intervals import obstacle, worst_logits
+from defend.audit.statistics import wilson
+from defend.bounds.intervals import obstacle, worst_logits
 
 
 def kinds(report):

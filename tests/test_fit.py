@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 import defend
+from defend.backends import kernels
 from defend.data.examples import examples
 from defend.models.architectures import mlp, strided
-from defend.runtime import kernels
 from defend.training import watchdog
 from defend.training.augmentation import shifted
 

@@ -5,8 +5,8 @@ import torch
 from models import Functional, Wrapped
 from torch import nn
 
-from defend.runtime import kernels
-from defend.runtime.kernels import Tuned, tune
+from defend.backends import kernels
+from defend.backends.kernels import Tuned, tune
 
 
 def outputs_and_gradients(model, x):

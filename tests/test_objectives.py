@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import defend
+from defend.backends.kernels import Tuned
 from defend.models.architectures import lenet, strided
-from defend.runtime.kernels import Tuned
 
 
 def gradients(model, loss):

@@ -2,7 +2,7 @@ import pytest
 
 import defend
 from defend import catalog
-from defend.experiment.recipe import read_recipe
+from defend.recipe.recipe import read_recipe
 
 
 @pytest.mark.parametrize("name", catalog.recipes())

@@ -9,12 +9,12 @@ from torch import nn
 
 import defend
 from defend import catalog
-from defend.evaluation import published
-from defend.experiment import run as experiment
-from defend.experiment.claims import Claim
-from defend.experiment.recipe import read_recipe
+from defend.commands import train as experiment
 from defend.models.architectures import maxout
 from defend.models.layers import Maxout
+from defend.papers import measures as published
+from defend.papers.claims import Claim
+from defend.recipe.recipe import read_recipe
 
 QUICK = ["seeds=[0]", "train.epochs=1", "evaluate.n=1", "evaluate.effort=default"]
 

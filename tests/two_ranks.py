@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import defend
-from defend.runtime import ranks
+from defend.backends import ranks
 
 OBJECTIVES = {
     "plain": defend.Plain(),

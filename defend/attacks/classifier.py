@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from defend.attacks.geometry import Bounds
 from defend.attacks.margins import classify, margin
+from defend.backends.checks import check_inputs, check_labels, check_model
+from defend.backends.device import batch_size_for, isolated, mode, placement, without_tf32
+from defend.backends.kernels import tune
 from defend.errors import require
-from defend.runtime.checks import check_inputs, check_labels, check_model
-from defend.runtime.device import batch_size_for, isolated, mode, placement, without_tf32
-from defend.runtime.kernels import tune
 
 T = TypeVar("T")
 _BLOCK_VALUES = 1024 * 784  # input values that an attack holds its state for at once, on a CPU

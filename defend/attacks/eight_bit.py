@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from defend.attacks.classifier import attack_all, examine
 from defend.attacks.geometry import UNIT, box, check_eps, length
+from defend.backends.checks import check_inputs
 from defend.errors import require
-from defend.runtime.checks import check_inputs
 
 _SLACK = 1e-3  # of one level, so that float32 rounding does not move a pixel that is on the grid
 

@@ -16,8 +16,8 @@ from torch.utils.data import (
     default_collate,
 )
 
+from defend.backends.checks import check_inputs, check_labels
 from defend.errors import DefendError, require
-from defend.runtime.checks import check_inputs, check_labels
 
 Batch = tuple[Tensor, Tensor]
 Data = Batch | Dataset[Any] | DataLoader[Any]

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
+from defend.backends.checks import check_model
 from defend.errors import DefendError
 from defend.models.architectures import Shape
-from defend.runtime.checks import check_model
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

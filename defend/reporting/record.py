@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from defend.attacks.deepfool import Status
-from defend.evaluation.distances import Distances
-from defend.evaluation.findings import masking
-from defend.evaluation.report import Example, Report
-from defend.evaluation.statistics import curve, share
+from defend.audit.distances import Distances
+from defend.audit.findings import masking
+from defend.audit.report import Example, Report
+from defend.audit.statistics import curve, share
 
 Record = dict[str, Any]
 

@@ -15,9 +15,9 @@ import numpy as np
 import wandb
 from PIL import Image
 
+from defend.backends import ranks
 from defend.reporting import summary
 from defend.reporting.record import Record
-from defend.runtime import ranks
 from defend.storage.files import write
 from defend.training.history import Epoch, History
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from defend.attacks.margins import classify, soft_margin
-from defend.runtime.device import mode
+from defend.backends.device import mode
 
 Loss = Callable[[Tensor], Tensor]
 

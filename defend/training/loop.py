@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from defend.backends import ranks
+from defend.backends.checks import check_labels, check_model
+from defend.backends.device import choose_device, isolated, mode, placement, seed_generators
+from defend.backends.kernels import tune
+from defend.backends.progress import progress_bar
 from defend.data.examples import Batch, Data, Examples, examples, joined
 from defend.errors import require, unknown
-from defend.runtime import ranks
-from defend.runtime.checks import check_labels, check_model
-from defend.runtime.device import choose_device, isolated, mode, placement, seed_generators
-from defend.runtime.kernels import tune
-from defend.runtime.progress import progress_bar
 from defend.training import watchdog
 from defend.training.augmentation import shifted
 from defend.training.history import Epoch, History

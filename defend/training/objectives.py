@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from defend.attacks.geometry import UNIT, Bounds, box, check_eps, clip, uniform
 from defend.attacks.margins import classify
+from defend.bounds.intervals import worst_logits
 from defend.errors import require
-from defend.intervals import worst_logits
 from defend.training.crafting import ascend, crafting, loss_and_input_gradient, unfading_loss
 
 

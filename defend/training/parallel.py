@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from defend.backends import ranks
+from defend.backends.device import seed_generators
 from defend.data.examples import Batch
-from defend.runtime import ranks
-from defend.runtime.device import seed_generators
 from defend.training.objectives import Objective
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from defend.backends import ranks
 from defend.errors import DefendError
-from defend.runtime import ranks
 from defend.storage.files import read_header, read_tensors, write_tensors
 from defend.training.history import Epoch
 

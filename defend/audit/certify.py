@@ -6,7 +6,7 @@ from torch import Tensor
 from defend.attacks.classifier import Classifier
 from defend.attacks.geometry import box
 from defend.attacks.margins import rivals
-from defend.intervals import obstacle, worst_logits
+from defend.bounds.intervals import obstacle, worst_logits
 
 
 def can_certify(net: Classifier) -> bool:

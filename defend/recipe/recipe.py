@@ -8,13 +8,13 @@ from pathlib import Path
 from defend import catalog
 from defend.attacks.geometry import check_eps
 from defend.errors import DefendError, require, unknown
-from defend.evaluation.published import MEASURES
-from defend.experiment import tables
-from defend.experiment.claims import Claim
-from defend.experiment.job import DataChoice, Evaluation, Job, Origin, data_name, label
-from defend.experiment.tables import Table, checked, choice
 from defend.models import factories
 from defend.models.architectures import ARCHITECTURES
+from defend.papers.claims import Claim
+from defend.papers.measures import MEASURES
+from defend.recipe import tables
+from defend.recipe.job import DataChoice, Evaluation, Job, Origin, data_name, label
+from defend.recipe.tables import Table, checked, choice
 from defend.training.objectives import OBJECTIVES
 from defend.training.settings import Settings
 

@@ -5,18 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from defend.evaluation.published import MEASURES, Figures, Subject
-from defend.experiment.claims import Claim
-from defend.experiment.job import Job, label
-from defend.experiment.output import save, show
-from defend.experiment.recipe import Recipe
-from defend.experiment.run import Experiment, opened
-from defend.experiment.tables import Table
+from defend.backends import ranks
+from defend.backends.progress import progress_bar
+from defend.commands.output import save, show
+from defend.commands.train import Experiment, opened
+from defend.papers.claims import Claim
+from defend.papers.measures import MEASURES, Figures, Subject
+from defend.recipe.job import Job, label
+from defend.recipe.recipe import Recipe
+from defend.recipe.tables import Table
 from defend.reporting import terminal
 from defend.reporting.record import Record, finite
 from defend.reporting.tracking import tracked
-from defend.runtime import ranks
-from defend.runtime.progress import progress_bar
 from defend.storage.files import read_json, write_json
 from defend.training.loop import fit
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from defend.runtime.device import has_fast_bfloat16, mode
+from defend.backends.device import has_fast_bfloat16, mode
 
 _Pair = int | tuple[int, int]
 _THIN = 2  # the most input channels for which `_ThinGradient` beats oneDNN

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from defend.evaluation.distances import Distances
-from defend.evaluation.statistics import Accuracy, Curve
+from defend.audit.distances import Distances
+from defend.audit.statistics import Accuracy, Curve
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from defend.attacks.classifier import Classifier
 from defend.attacks.deepfool import REFINE, Status, deepfool_block
 from defend.attacks.geometry import length
 from defend.attacks.rows import Rows
-from defend.evaluation.audit import ATTACKS, UNBROKEN, Audit, Stage
-from defend.evaluation.certify import can_certify, certified
-from defend.evaluation.distances import Distances
-from defend.evaluation.report import Example
-from defend.evaluation.sweep import Verdicts, perturbed, sweep
+from defend.audit.cascade import ATTACKS, UNBROKEN, Audit, Stage
+from defend.audit.certify import can_certify, certified
+from defend.audit.distances import Distances
+from defend.audit.report import Example
+from defend.audit.sweep import Verdicts, perturbed, sweep
 
 # The worst-case curve rests on the L∞ distances, so they get more than the usual refinement.
 METHODS = {"l2": Method(2.0, REFINE[2.0]), "linf": Method(math.inf, 20)}

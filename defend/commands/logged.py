@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from defend.audit import evaluate as evaluation
+from defend.audit.report import Report
+from defend.backends import ranks
 from defend.data.examples import Data
-from defend.evaluation import evaluate as evaluation
-from defend.evaluation.report import Report
 from defend.reporting.record import record_of
-from defend.runtime import ranks
 from defend.training import loop
 from defend.training.history import Epoch, History
 from defend.training.objectives import Objective

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from defend.attacks.classifier import Classifier, examine
 from defend.attacks.deepfool import describe
 from defend.attacks.geometry import UNIT, Bounds, check_eps
+from defend.audit import findings
+from defend.audit.block import METHODS, Measured, Outcomes, measure
+from defend.audit.cascade import ATTACKS, STAGES, UNBROKEN, Effort
+from defend.audit.certify import can_certify
+from defend.audit.distances import Distances
+from defend.audit.report import Report
+from defend.audit.statistics import curve, share
+from defend.audit.sweep import Verdicts, blocks_of, checked_epsilons, sweep
+from defend.backends import ranks
+from defend.backends.progress import progress_bar
 from defend.data.examples import Batch, Data, Examples, examples, spread
 from defend.errors import look_up, require
-from defend.evaluation import findings
-from defend.evaluation.audit import ATTACKS, STAGES, UNBROKEN, Effort
-from defend.evaluation.block import METHODS, Measured, Outcomes, measure
-from defend.evaluation.certify import can_certify
-from defend.evaluation.distances import Distances
-from defend.evaluation.report import Report
-from defend.evaluation.statistics import curve, share
-from defend.evaluation.sweep import Verdicts, blocks_of, checked_epsilons, sweep
-from defend.runtime import ranks
-from defend.runtime.progress import progress_bar
 
 DEFAULT_EPS = 0.3
 _CURVE_STEPS = 60

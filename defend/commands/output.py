@@ -5,16 +5,16 @@ from pathlib import Path
 from torch import nn
 
 from defend.attacks.geometry import Bounds
+from defend.audit.evaluate import evaluate
+from defend.backends import ranks
 from defend.data.examples import Batch
-from defend.evaluation.evaluate import evaluate
-from defend.experiment.folder import REPORT, RESULTS
-from defend.experiment.inputs import digest
-from defend.experiment.job import Evaluation
+from defend.recipe.inputs import digest
+from defend.recipe.job import Evaluation
 from defend.reporting import page, terminal
 from defend.reporting.record import Record, record_of
 from defend.reporting.tracking import sync_hint
-from defend.runtime import ranks
 from defend.storage.files import write_json
+from defend.storage.folder import REPORT, RESULTS
 
 
 def measure(model: nn.Module, data: Batch, how: Evaluation, bounds: Bounds) -> Record:

@@ -9,8 +9,8 @@ from typing import Any
 
 import filelock
 
+from defend.backends import ranks
 from defend.errors import DefendError, require
-from defend.runtime import ranks
 from defend.storage.files import read_json, write_json
 
 RESULTS, REPORT, _MANIFEST = "results.json", "report.html", "experiment.json"

@@ -8,19 +8,19 @@ from pathlib import Path
 from torch import nn
 
 from defend.attacks.geometry import check_eps
+from defend.audit.evaluate import DEFAULT_EPS
+from defend.backends.device import choose_device
+from defend.commands.output import measure, save, show
 from defend.data.named import is_named
 from defend.errors import DefendError
-from defend.evaluation.evaluate import DEFAULT_EPS
-from defend.experiment.folder import claim, default_folder
-from defend.experiment.inputs import code_digest, digest, file_digest, test_set
-from defend.experiment.job import Evaluation, check_bounds
-from defend.experiment.output import measure, save, show
-from defend.experiment.tables import number
+from defend.recipe.inputs import code_digest, digest, file_digest, test_set
+from defend.recipe.job import Evaluation, check_bounds
+from defend.recipe.tables import number
 from defend.reporting.record import Record
 from defend.reporting.tracking import tracked
-from defend.runtime.device import choose_device
 from defend.storage import checkpoint
 from defend.storage.checkpoint import Card
+from defend.storage.folder import claim, default_folder
 
 
 def numbers(text: str | None, name: str) -> list[float] | None:

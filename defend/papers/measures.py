@@ -16,9 +16,9 @@ from defend.attacks.deepfool import Status, deepfool
 from defend.attacks.geometry import UNIT, length
 from defend.attacks.gradient import fgsm, pgd
 from defend.attacks.margins import soft_margin
+from defend.audit.sweep import perturbed
 from defend.data.examples import spread
 from defend.errors import DefendError
-from defend.evaluation.sweep import perturbed
 
 VALUE = "value"
 Figures = dict[str, float]

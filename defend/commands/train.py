@@ -9,22 +9,22 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from defend.backends.device import choose_device, isolated, seed_generators
+from defend.backends.ranks import from_first
+from defend.commands.output import measure, save, show
 from defend.data.examples import Batch
 from defend.data.named import is_named
 from defend.data.sources import load_data
-from defend.evaluation.published import fgsm_at_90, papers_deepfool
-from defend.experiment.folder import EVALUATION, claim, default_folder
-from defend.experiment.inputs import Inputs, file_digest, prepare
-from defend.experiment.job import Job, label
-from defend.experiment.output import measure, save, show
-from defend.experiment.recipe import Recipe
-from defend.experiment.tables import Table
+from defend.papers.measures import fgsm_at_90, papers_deepfool
+from defend.recipe.inputs import Inputs, file_digest, prepare
+from defend.recipe.job import Job, label
+from defend.recipe.recipe import Recipe
+from defend.recipe.tables import Table
 from defend.reporting.record import Record
 from defend.reporting.tracking import Tracker, tracked
-from defend.runtime.device import choose_device, isolated, seed_generators
-from defend.runtime.ranks import from_first
 from defend.storage import checkpoint
 from defend.storage.files import read_json, write_json
+from defend.storage.folder import EVALUATION, claim, default_folder
 from defend.storage.weights import put, read_weights
 from defend.training.loop import fit
 

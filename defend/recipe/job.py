@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from defend.attacks.geometry import UNIT, Bounds
+from defend.audit.cascade import Effort
+from defend.audit.evaluate import DEFAULT_EPS
 from defend.data.named import is_named
 from defend.errors import require
-from defend.evaluation.audit import Effort
-from defend.evaluation.evaluate import DEFAULT_EPS
-from defend.experiment.tables import Table
+from defend.recipe.tables import Table
 from defend.training.objectives import OBJECTIVES, Objective
 from defend.training.settings import Settings
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from defend.evaluation.report import Finding
+from defend.audit.report import Finding
 
 MASKING_GAP = 0.2
 _SEARCH_GAP = 0.05

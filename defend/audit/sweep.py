@@ -11,10 +11,10 @@ from defend.attacks.classifier import Classifier, examine
 from defend.attacks.geometry import UNIT, Bounds, check_eps, clip, length
 from defend.attacks.margins import soft_margin
 from defend.attacks.rows import Rows
+from defend.audit.statistics import Curve, curve
+from defend.backends.checks import check_labels
 from defend.data.examples import Batch, Data, Examples, examples
 from defend.errors import require
-from defend.evaluation.statistics import Curve, curve
-from defend.runtime.checks import check_labels
 
 
 @dataclass

@@ -14,21 +14,21 @@ from defend.attacks.eight_bit import Quantised, to_8bit
 from defend.attacks.geometry import UNIT, check_eps
 from defend.attacks.gradient import fgsm, iterated_fgsm
 from defend.attacks.margins import classify
+from defend.backends.checks import check_labels, check_model
+from defend.backends.device import choose_device, placement, without_tf32
+from defend.commands.evaluate import ModelChoice
 from defend.data.pictures import read_image
 from defend.data.shapes import reshaped, shape_for
 from defend.errors import require
-from defend.experiment.assess import ModelChoice
-from defend.experiment.folder import RESULTS, claim, default_folder
-from defend.experiment.inputs import file_digest
 from defend.models import factories
 from defend.models.architectures import Shape
+from defend.recipe.inputs import file_digest
 from defend.reporting import terminal
 from defend.reporting.record import Record, png
 from defend.reporting.triptych import triptych
-from defend.runtime.checks import check_labels, check_model
-from defend.runtime.device import choose_device, placement, without_tf32
 from defend.storage.checkpoint import Card
 from defend.storage.files import write, write_json
+from defend.storage.folder import RESULTS, claim, default_folder
 
 Method = Literal["fgsm", "iterated", "deepfool"]
 _PHOTO_EPS = 0.007  # as on Goodfellow's panda

@@ -12,23 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from defend.attacks.geometry import check_eps
+from defend.audit.cascade import Effort
+from defend.audit.evaluate import DEFAULT_EPS
+from defend.audit.statistics import holm, mcnemar
+from defend.audit.transfer import transfer
+from defend.backends.device import choose_device
+from defend.commands.evaluate import ModelChoice, relative
+from defend.commands.output import measure, save, show
 from defend.data.examples import Batch, spread
 from defend.errors import require
-from defend.evaluation.audit import Effort
-from defend.evaluation.evaluate import DEFAULT_EPS
-from defend.evaluation.statistics import holm, mcnemar
-from defend.evaluation.transfer import transfer
-from defend.experiment.assess import ModelChoice, relative
-from defend.experiment.folder import EVALUATION, RESULTS, claim, default_folder
-from defend.experiment.inputs import digest, file_digest, test_set
-from defend.experiment.job import Evaluation, data_name
-from defend.experiment.output import measure, save, show
 from defend.models import factories
+from defend.recipe.inputs import digest, file_digest, test_set
+from defend.recipe.job import Evaluation, data_name
 from defend.reporting.record import Record, with_hits
-from defend.runtime.device import choose_device
 from defend.storage import checkpoint
 from defend.storage.checkpoint import Card
 from defend.storage.files import read_json, write_json
+from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
 
 _MOST_MODELS = 100
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from defend.backends.device import mode, placement
 from defend.errors import DefendError, require
-from defend.runtime.device import mode, placement
 
 
 def check_inputs(x: Tensor, bounds: tuple[float, float] | None) -> None:

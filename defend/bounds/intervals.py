@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from defend.attacks.geometry import per_image
 from defend.attacks.margins import as_logits, logit_of
+from defend.backends.kernels import has_hooks, layers_of
 from defend.errors import DefendError
 from defend.models.layers import Normalize, Threshold
-from defend.runtime.kernels import has_hooks, layers_of
 
 # No output of these falls when an input rises, so they map the box's corners to the new corners.
 _MONOTONE = (

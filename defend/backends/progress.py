@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from tqdm.auto import tqdm
 
-from defend.runtime import ranks
+from defend.backends import ranks
 
 
 def progress_bar(title: str | None, total: int, done: int = 0) -> "tqdm[NoReturn]":

@@ -3,10 +3,10 @@
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from defend.errors import require
-from defend.evaluation.published import SHARES, VALUE, Figures
-from defend.experiment.tables import Table
+from defend.papers.measures import SHARES, VALUE, Figures
 from defend.reporting.record import Record, finite
 
 
@@ -16,7 +16,7 @@ class Claim:
 
     name: str
     variant: str
-    measure: Table
+    measure: dict[str, Any]
     paper: float
     tolerance: float | None = None
     at_least: float | None = None

@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from defend.backends.checks import check_inputs, check_labels, check_model
 from defend.data.examples import Batch
 from defend.data.named import is_named
 from defend.data.shapes import reshaped, shape_for
 from defend.data.sources import has_split, load_data
 from defend.errors import DefendError, require
-from defend.experiment.job import Job, data_name
-from defend.experiment.tables import Table
 from defend.models import factories
 from defend.models.architectures import Shape
 from defend.models.blueprint import Blueprint
-from defend.runtime.checks import check_inputs, check_labels, check_model
+from defend.recipe.job import Job, data_name
+from defend.recipe.tables import Table
 from defend.storage import checkpoint
 from defend.storage.checkpoint import Card
 

@@ -1,0 +1,1 @@
+"""Interval bounds: what a model can output on a whole box of inputs."""

@@ -1,0 +1,1 @@
+"""One module for each command. They wire the layers below together."""

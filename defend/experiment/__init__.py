@@ -1,1 +1,0 @@
-"""Reads a recipe and wires training, evaluation and reporting together."""

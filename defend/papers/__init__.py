@@ -1,0 +1,1 @@
+"""What reproducing a paper needs: its claims, and its ways of measuring."""

@@ -1,0 +1,1 @@
+"""From a recipe file to jobs whose model and data are known to fit each other."""
