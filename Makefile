@@ -1,5 +1,10 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
 .PHONY: demo test lint peers benchmarks
 
@@ -26,5 +31,5 @@ benchmarks: test peers
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --editable ".[dev]"
+	$(PYTHON) -c "open('$@', 'w')"

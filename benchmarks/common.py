@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from defend.backends.device import choose_device, has_fast_bfloat16
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import defend
-from defend.backends.device import choose_device, has_fast_bfloat16
 from defend.data.examples import Batch, spread
 from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint

@@ -1,21 +1,22 @@
 """What ships with the package. Nothing here imports torch, so listing it is quick."""
 
-from importlib import resources
 from pathlib import Path
 
 
-def _shipped(package: str, suffix: str, subfolder: str = "") -> dict[str, Path]:
-    folder = Path(str(resources.files(package))) / subfolder
+def _shipped(name: str, suffix: str) -> dict[str, Path]:
+    package = Path(__file__).parent
+    # A wheel has these folders inside the package, and a clone has them beside it.
+    folder = package / name if (package / name).is_dir() else package.parent / name
     return {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
 def recipes() -> dict[str, Path]:
-    return _shipped("defend.recipes", ".toml")
+    return _shipped("recipes", ".toml")
 
 
 def papers() -> dict[str, Path]:
-    return _shipped("defend.recipes", ".toml", "papers")
+    return _shipped("recipes/papers", ".toml")
 
 
 def checkpoints() -> dict[str, Path]:
-    return _shipped("defend.checkpoints", ".safetensors")
+    return _shipped("checkpoints", ".safetensors")

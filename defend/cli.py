@@ -1,6 +1,6 @@
 """The command line: arguments and printing. Commands import torch only when they need it."""
 
-import math
+import io
 import sys
 import tomllib
 import warnings
@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from defend import catalog
-from defend.errors import DefendError, require, unknown
+from defend.errors import DefendError, printable, require, unknown
+
+if TYPE_CHECKING:
+    from defend.recipe.testing import ReadingChoice
 
 app = typer.Typer(
     help="Adversarial training, and robustness measurements that can be trusted.",
@@ -38,8 +41,19 @@ Weights = Annotated[str | None, Option(help="A factory's weights: safetensors or
 Mean = Annotated[str | None, Option(help="The mean that the model's inputs had taken off.")]
 Std = Annotated[str | None, Option(help="What they were divided by: 0.3 or 0.23,0.22,0.22.")]
 Data = Annotated[str | None, Option(help="A name or path. Default: the model's own test data.")]
-Eps = Annotated[str | None, Option(help="0.3 or 8/255. Default: the training ε.")]
+Eps = Annotated[
+    str | None,
+    Option(help="0.3, 8/255, l2=2 or linf=0.3,l2=2,l1=10. Default: the training budget."),
+]
 Effort = Annotated[Literal["default", "full"], Option(help="How hard to search.")]
+Label = Annotated[str | None, Option(help="A CSV file's label column: its name, first or last.")]
+Channels = Annotated[
+    Literal["first", "last"] | None,
+    Option(
+        help="Whether colour data lists one whole channel first, or each pixel's channels last."
+    ),
+]
+ClassNames = Annotated[str, Option(help="The model's classes in order, separated by commas.")]
 
 _RESUME = "Run the same command again to go on from the last finished epoch."
 _RESTART = "Run the same command again to start afresh."
@@ -64,10 +78,18 @@ def _uploads(text: str) -> list[str]:
     return _listed(text)
 
 
-def _eps(text: str | None) -> float | None:
-    from defend.recipe.tables import number
+def _reading(
+    label: str | None, channels: Literal["first", "last"] | None, class_names: str
+) -> "ReadingChoice":
+    from defend.recipe.testing import ReadingChoice
 
-    return None if text is None else number(text, "--eps")
+    return ReadingChoice(label, channels, tuple(_listed(class_names)) or None)
+
+
+def _eps(text: str | None) -> Any:
+    from defend.recipe.tables import budget
+
+    return None if text is None else budget(text, "--eps")
 
 
 @app.command()
@@ -84,7 +106,7 @@ def train(
         from defend.commands.train import train_recipe
         from defend.recipe.recipe import read_recipe
 
-        with distributed():
+        with distributed(device):
             train_recipe(read_recipe(recipe, overrides or ()), out, device, _uploads(upload))
 
 
@@ -95,10 +117,16 @@ def evaluate(
     eps: Eps = None,
     effort: Effort = "default",
     n: Annotated[int, Option(help="Images for DeepFool and the audit.")] = 1000,
+    epsilons: Annotated[
+        str | None, Option(help="Sizes for the sweep: 0,0.1,0.2. Each is audited at full effort.")
+    ] = None,
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
     bounds: Annotated[str | None, Option(help="The inputs' range: LOW,HIGH or none.")] = None,
+    label: Label = None,
+    channels: Channels = None,
+    class_names: ClassNames = "",
     out: Out = None,
     device: Device = None,
     upload: Upload = "",
@@ -106,12 +134,23 @@ def evaluate(
     """Measure a model's robustness on the test set, log it and write the report."""
     with _interruptible(_RESTART):
         from defend.backends.ranks import distributed
-        from defend.commands.evaluate import ModelChoice, assess
+        from defend.commands.evaluate import assess
+        from defend.commands.subject import ModelChoice, numbers
         from defend.recipe.job import Evaluation
 
-        choice, how = ModelChoice(model, weights, mean, std), Evaluation(_eps(eps), n, effort)
-        with distributed():
-            assess(choice, data, bounds, how, out, device, _uploads(upload))
+        choice, sizes = ModelChoice(model, weights, mean, std), numbers(epsilons, "--epsilons")
+        how = Evaluation(_eps(eps), n, effort, tuple(sizes) if sizes else None)
+        with distributed(device):
+            assess(
+                choice,
+                data,
+                _reading(label, channels, class_names),
+                bounds,
+                how,
+                out,
+                device,
+                _uploads(upload),
+            )
 
 
 @app.command()
@@ -133,7 +172,7 @@ def reproduce(
         from defend.recipe.recipe import read_recipe
 
         recipe = read_recipe(paper, overrides or (), catalog.papers())
-        with distributed():
+        with distributed(device):
             reproduce(recipe, _listed(only), plan, out, device, _uploads(upload))
 
 
@@ -149,6 +188,9 @@ def compare(
     factory: Annotated[
         list[str] | None, Option(help="A file.py:factory that a model needs, and may run.")
     ] = None,
+    label: Label = None,
+    channels: Channels = None,
+    class_names: ClassNames = "",
     out: Out = None,
     device: Device = None,
 ) -> None:
@@ -156,7 +198,8 @@ def compare(
     with _interruptible("Run the same command again to go on from the last measured model."):
         from defend.commands.compare import compare
 
-        compare(models, factory or (), data, _eps(eps), n, effort, out, device)
+        reading = _reading(label, channels, class_names)
+        compare(models, factory or (), data, reading, _eps(eps), n, effort, out, device)
 
 
 @app.command()
@@ -173,7 +216,7 @@ def attack(
     target: Annotated[int | None, Option(help="The class to aim for.")] = None,
     step_size: Annotated[float, Option(help="For iterated.")] = 0.001,
     steps: Annotated[int, Option(help="For iterated: the most to take.")] = 100,
-    norm: Annotated[Literal["2", "inf"], Option(help="For deepfool.")] = "2",
+    norm: Annotated[Literal["1", "2", "inf"], Option(help="For deepfool.")] = "2",
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
@@ -183,10 +226,12 @@ def attack(
     """Save an adversarial copy of each image, and a picture of what changed."""
     with _interruptible(_RESTART):
         from defend.commands.attack import Attack, attack_files
-        from defend.commands.evaluate import ModelChoice
+        from defend.commands.subject import ModelChoice
+        from defend.recipe.tables import number
 
         method = method or ("fgsm" if target is None else "iterated")
-        how = Attack(method, _eps(eps), target, step_size, steps, 2 if norm == "2" else math.inf)
+        size = None if eps is None else number(eps, "--eps")
+        how = Attack(method, size, target, step_size, steps, norm)
         attack_files(ModelChoice(model, weights, mean, std), images, how, out, device)
 
 
@@ -219,8 +264,12 @@ def list_shipped() -> None:
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"\nWarning: {message}\n"
+    # Windows would encode redirected output in a code page that has no ε.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: printable(f"\nWarning: {message}\n")
     try:
         app(prog_name="defend")
     except (DefendError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}"))

@@ -1,11 +1,19 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 T = TypeVar("T")
+P = ParamSpec("P")
+# Control characters, marks that reverse the text after them, and bytes that are not text.
+_UNPRINTABLE = re.compile(
+    r"[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 class DefendError(ValueError):
@@ -30,6 +38,19 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> DefendError:
     return DefendError(f"Unknown {kind} {name!r}. {hint}")
 
 
+def spell_checked(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, with the nearest right name in the error for a misspelt keyword."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **keywords: P.kwargs) -> T:
+        for name in keywords.keys() - known:
+            raise unknown("setting", name, known)
+        return function(*args, **keywords)
+
+    return checked
+
+
 def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
     if name not in table:
         raise unknown(kind, name, table)
@@ -49,3 +70,12 @@ def unreadable(path: Path, expected: str) -> DefendError:
     else:
         found = "it is truncated, damaged or of another kind"
     return DefendError(f"{path} is not {expected}: {found}.")
+
+
+def printable(value: Any) -> Any:
+    """Text, or a record that holds text, with each control character spelt out: \\x1b."""
+    if isinstance(value, str):
+        return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], value)
+    if isinstance(value, dict):
+        return {printable(key): printable(item) for key, item in value.items()}
+    return [*map(printable, value)] if isinstance(value, list | tuple) else value

@@ -18,7 +18,7 @@ from defend.reporting.tracking import Tracker
 def test_results_describe_the_saved_models(finished):
     folder, text = finished
     saved, test = results(folder), defend.load_data("mnist-sample", "test")
-    assert saved["format"] == 1
+    assert saved["format"] == 2
     assert [(run["name"], run["seed"]) for run in saved["runs"]] == [
         ("plain", 0),
         ("plain", 1),
@@ -56,7 +56,7 @@ def test_the_same_command_resumes_to_the_same_weights(finished, recipe, tmp_path
     assert stopped.exit_code == 130
     assert "same command again" in stopped.output
     with monkeypatch.context() as patch:
-        patch.setattr(experiment, "measure", interrupt)
+        patch.setattr(experiment.Measurement, "take", interrupt)
         invoke("train", recipe, "--out", tmp_path)
     assert defend.load(tmp_path).training_eps == 0.35
     invoke("train", recipe, "--out", tmp_path)
@@ -65,7 +65,7 @@ def test_the_same_command_resumes_to_the_same_weights(finished, recipe, tmp_path
             finished[0] / run["checkpoint"]
         ).read_bytes()
     assert len({path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 3
-    monkeypatch.setattr(experiment, "fit", interrupt)
+    monkeypatch.setattr(experiment, "train", interrupt)
     assert invoke("train", recipe, "--out", tmp_path).exit_code == 0
 
 

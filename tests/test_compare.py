@@ -7,14 +7,14 @@ from commands import invoke, results
 from models import linear
 
 import defend
+from defend.attacks.transfer import transfer
 from defend.audit.statistics import holm, mcnemar
-from defend.audit.transfer import transfer
 from defend.commands import compare
-from defend.reporting.record import with_hits
+from defend.reporting.record import with_verdicts
 
 
 def test_stored_figures_are_reused_and_seeds_are_grouped(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(compare, "measure", None)
+    monkeypatch.setattr(compare.Measurement, "take", None)
     shown = invoke("compare", finished[0], finished[0] / "fgsm-seed0", "--out", tmp_path).output
     assert "plain, 2 seeds" in shown
     assert len(results(tmp_path)["runs"]) == 3
@@ -41,17 +41,18 @@ def test_unlike_runs_are_measured_again_on_common_images(finished, tiny, tmp_pat
 def test_a_transferred_hit_lowers_the_figures(finished):
     run = results(finished[0])["runs"][0]
     run["images"] |= {"broken_by": ["fgsm", *[None] * 9], "radius": [0.1, *[None] * 9]}
-    lowered = with_hits(run, "transfer", torch.arange(10) < 4)
-    assert lowered["robust_accuracy"] == lowered["worst_case"]["accuracy"][-1] == 0.6
+    run["images"] |= {"clean": [1] * 10, "fgsm": [0, *[1] * 9], "robust": [0, *[1] * 9]}
+    lowered = with_verdicts(run, "transfer", [[0] * 8 + [1] * 2])
+    assert lowered["robust_accuracy"] == lowered["worst_case"]["accuracy"][-1] == 0.2
     assert lowered["worst_case"]["accuracy"][-2] == 0.9
-    assert lowered["broken"] == {"fgsm": 1, "transfer": 3}
+    assert lowered["broken"] == {"fgsm": 1, "transfer": 7}
     assert lowered["gradient_masking"]
 
 
 def test_transfer_between_linear_models_has_its_closed_form():
     models, x = [linear(6, 1), linear(6, 1)], torch.randn(200, 6, dtype=torch.float64)
     y = (models[0](x)[:, 0] > 0).long()
-    side, right = 2 * y - 1, transfer(models, [x, x], y, 0.2, None)
+    side, right = 2 * y - 1, transfer(models, [x, x], y, defend.Linf(0.2).within(None))[:, :, 0] > 0
     for source, row in zip(models, right, strict=True):
         moved = x - 0.2 * side[:, None] * source.weight.sign()
         for target, found in zip(models, row, strict=True):

@@ -8,7 +8,6 @@ from models import Wrapped, linear, predict
 
 import defend
 from defend import Status
-from defend.attacks.projection import shortest_step
 from defend.audit.distances import Distances
 
 PAPER = {"bounds": None, "refine": 0, "candidates": None}
@@ -73,7 +72,8 @@ def test_the_box_aware_step_equals_bisection(seed, norm, share):
             if (w * step).sum().abs() < rise.abs()
             else (low, (low + high) / 2)
         )
-    torch.testing.assert_close(shortest_step(x, w, rise, norm, (0, 1)), step, atol=2e-3, rtol=0)
+    ball = defend.L2(1) if norm == 2 else defend.Linf(1)
+    torch.testing.assert_close(ball.shortest_step(x, w, rise), step, atol=2e-3, rtol=0)
 
 
 @NORMS

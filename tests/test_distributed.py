@@ -9,6 +9,8 @@ import torch
 import two_ranks
 from commands import python, results
 
+from defend.data.splits import sample
+
 
 def torchrun(*arguments, **keywords):
     with socket.socket() as free:
@@ -48,4 +50,4 @@ def test_the_first_rank_alone_writes_and_logs(tiny, tmp_path):
     done = torchrun("-m", "--", "defend", "train", "goodfellow", *small, "--out", tmp_path)
     assert done.stdout.count("Report:") == len(list(tmp_path.glob("wandb/offline-run-*"))) == 1
     (run,) = results(tmp_path)["runs"]
-    assert (run["fgsm"]["n"], run["images"]["index"]) == (40, [0, 13, 26])
+    assert (run["fgsm"]["n"], run["images"]["index"]) == (40, sample(40, 3).tolist())

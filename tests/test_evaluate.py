@@ -1,17 +1,11 @@
-import itertools
-
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from models import Wrapped, linear, predict
-from torch import nn
+from models import linear, predict
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import defend
-from defend.attacks import classifier
 from defend.audit.statistics import wilson
-from defend.bounds.intervals import obstacle, worst_logits
+from defend.backends.backend import Backend
 
 
 def kinds(report):
@@ -40,8 +34,8 @@ def test_a_linear_models_exact_robust_accuracy_is_found_and_certified(effort):
 
 
 def test_the_report_is_true_of_the_users_model(cnn, digits, monkeypatch):
-    monkeypatch.setattr(classifier, "_BLOCK_VALUES", 1)
-    monkeypatch.setattr(classifier, "batch_size_for", lambda *_: 16)
+    monkeypatch.setattr(Backend, "block_values", 1)
+    monkeypatch.setattr(Backend, "batch_size", lambda *_: 16)
     x, y = digits
     report = defend.evaluate(cnn, digits, 0.08, n=20)
     x, y = x[report.indices], y[report.indices]
@@ -89,70 +83,12 @@ def test_a_robust_model_is_not(digits):
     assert report.gradient_masking is False
 
 
-def test_a_model_without_gradients_falls_to_the_gradient_free_search(cnn, digits):
-    report = defend.evaluate(Wrapped(cnn, lambda x: (x * 255).round() / 255), digits, 0.3, n=12)
-    assert report.robust_accuracy == 0
-    assert kinds(report) == {"gradient_masking", "gradient_free_ahead", "zero_gradients"}
-    assert "40 of 40" in str(report)
-
-
 def test_label_leaking_is_named():
     # The gradient points the wrong way, so FGSM mends the model's mistakes.
     model, x = linear(5, 2), torch.rand(50, 5).double()
     model.bias[:] = -model.weight.sum(1) / 2
     y = predict(model, x)
     y[:20] = 1 - y[:20]
-    report = defend.evaluate(Wrapped(model, lambda x: 2 * x.detach() - x), (x, y), 0.9)
+    report = defend.evaluate(model, (x, y), 0.9, surrogate=lambda x: -model(x))
     assert "label_leaking" in kinds(report)
     assert max(report.fgsm.accuracy) == report.clean_accuracy == 0.6
-
-
-def test_a_randomised_model_is_named(cnn, digits):
-    state = torch.get_rng_state()
-    report = defend.evaluate(
-        Wrapped(cnn, lambda x: x + 0.05 * torch.randn_like(x)), digits, 0.3, n=10
-    )
-    assert "randomised" in kinds(report)
-    assert report.robust_accuracy == 0
-    assert state.equal(torch.get_rng_state())
-
-
-def small_network():
-    model = nn.Sequential(
-        *(defend.Normalize(0.1, 0.9), defend.Threshold(4), nn.Conv2d(1, 3, 2, padding=1)),
-        *(nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout()),
-        *(nn.Sequential(nn.Linear(12, 6), nn.BatchNorm1d(6), nn.Tanh()), nn.Linear(6, 3)),
-    )
-    nn.init.normal_(model[3].weight)
-    model(torch.rand(8, 1, 3, 3))
-    return model.eval().requires_grad_(False)
-
-
-@settings(max_examples=12)
-@given(st.integers(0, 999), st.floats(0.001, 0.2))
-def test_no_attack_breaks_a_certified_image(seed, eps):
-    torch.manual_seed(seed)
-    model, x = small_network(), torch.rand(30, 1, 3, 3)
-    y, low, high = predict(model, x), (x - eps).clamp(0, 1), (x + eps).clamp(0, 1)
-    bound = worst_logits(model, low, high, y)
-    corners = torch.tensor(list(itertools.product([0.0, 1.0], repeat=9))).view(-1, 1, 1, 3, 3)
-    attacked = [defend.pgd(model, x, y, eps, steps=10), defend.fgsm(model, x, y, eps)]
-    points = torch.cat([torch.lerp(low, high, corners), torch.stack(attacked)])
-    logits = model(points.flatten(0, 1)).view(len(points), 30, 3)
-    assert (logits - logits[:, range(30), y, None] <= bound + 1e-5).all()
-    certified = (bound < 0).sum(1) == 2
-    assert (defend.deepfool(model, x, y, norm="inf").distance[certified] > eps).all()
-
-
-def test_only_layers_with_a_known_rule_are_certified(cnn, digits):
-    class Doubled(nn.ReLU):
-        def forward(self, x):
-            return -2 * x
-
-    assert obstacle(cnn) is None
-    assert "Doubled" in obstacle(nn.Sequential(Doubled(), cnn))
-    assert defend.evaluate(Wrapped(cnn), digits, 0.5, n=2).certified_accuracy is None
-    with pytest.raises(defend.DefendError, match="Wrapped has no interval rule"):
-        defend.IBP()(Wrapped(cnn), *digits)
-    cnn[1].register_forward_hook(lambda _, __, out: -out)
-    assert "ReLU" in obstacle(cnn)

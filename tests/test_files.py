@@ -114,7 +114,7 @@ def with_header(**changes):
     [
         (HTML, "HTML page"),
         (with_header()[:-2], "truncated"),
-        (with_header(format=2), "Upgrade"),
+        (with_header(format=3), "Upgrade"),
         (with_header(model={"name": "mlp", "shape": [10**9], "classes": 10**6}), "do not fit"),
         (safetensors.torch.save({"w": torch.ones(1)}), "architecture"),
     ],

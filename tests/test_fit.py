@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 import defend
-from defend.backends import kernels
+from defend.backends import backend
 from defend.data.examples import examples
 from defend.models.architectures import mlp, strided
 from defend.training import watchdog
@@ -91,7 +91,7 @@ def test_the_model_is_handed_back_as_it_came(cnn, some, dtype):
 
 
 def test_training_in_bfloat16(noisy_net, digits, monkeypatch):
-    monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(backend, "has_fast_bfloat16", lambda: True)
     for objective in (defend.Goodfellow(0.05), defend.IBP(0.001, weight=0.5)):
         epochs = fit(noisy_net, digits, objective, epochs=8, learning_rate=0.02, ramp=0).epochs
         assert epochs[-1].loss < epochs[0].loss
@@ -100,7 +100,7 @@ def test_training_in_bfloat16(noisy_net, digits, monkeypatch):
 def test_bfloat16_passes_see_each_update(some, monkeypatch):
     losses = []
     for reduced in (False, True):
-        monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda device, answer=reduced: answer)
+        monkeypatch.setattr(backend, "has_fast_bfloat16", lambda answer=reduced: answer)
         torch.manual_seed(0)
         model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
         losses.append(
@@ -166,7 +166,7 @@ def test_catastrophic_overfitting_is_reported_and_the_best_model_kept(
 
 def test_the_probe_tells_masking_from_robustness(digits):
     masked, robust = (
-        watchdog.probe(defend.load(name), examples(digits, None), 0.25, (0, 1))
+        watchdog.probe(defend.load(name), examples(digits), defend.Linf(0.25))
         for name in ("goodfellow", "fast")
     )
     assert masked["fgsm_accuracy"] - masked["robust_accuracy"] > 0.5
@@ -204,7 +204,7 @@ class Augmented(Dataset):
 
 
 def test_random_augmentation_is_drawn_again_in_each_epoch():
-    data = examples(Augmented(), (0, 1))
+    data = examples(Augmented(), training=True)
     first, second = (torch.cat([x for x, _ in data.batches(4)]) for _ in range(2))
     assert not first.equal(second)
 
@@ -214,7 +214,7 @@ def test_an_epoch_has_each_example_once_and_respects_a_sampler(size):
     x, y = torch.rand(20, 3), torch.arange(20)
     loader = DataLoader(TensorDataset(x, y), 3, sampler=SubsetRandomSampler(range(9)))
     for source in ((x[:9], y[:9]), loader, Augmented()):
-        data = examples(source, (0, 1))
+        data = examples(source, training=True)
         labels = [y for _, y in data.batches(size, shuffle=True)]
         assert sorted(torch.cat(labels).tolist()) == list(range(9))
         assert len(labels) == data.steps(size)

@@ -5,8 +5,15 @@ import torch
 from models import Functional, Wrapped
 from torch import nn
 
-from defend.backends import kernels
-from defend.backends.kernels import Tuned, tune
+from defend.backends import backend
+from defend.backends.tuning import Tuned
+from defend.targets.outputs import pick
+
+
+def tune(model, x, **keywords):
+    return backend.Backend(x.device).tuned(
+        model, 0.9 * x + 0.1 * torch.rand_like(x), pick, **keywords
+    )
 
 
 def outputs_and_gradients(model, x):
@@ -59,13 +66,12 @@ def test_hooks_see_what_they_would_have(cnn, digits):
 
 
 def test_bfloat16_is_for_training_and_only_where_the_model_allows(cnn, digits, monkeypatch):
-    monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr(backend, "has_fast_bfloat16", lambda: True)
     x = digits[0][:4]
     assert not tune(cnn, x).reduced
     tuned = tune(cnn, x, training=True)
     assert tuned.reduced
-    (out, ours), (_, plain) = outputs_and_gradients(tuned, x), outputs_and_gradients(cnn, x)
-    assert out.dtype == torch.float32
+    (_, ours), (_, plain) = outputs_and_gradients(tuned, x), outputs_and_gradients(cnn, x)
     for a, b in zip(ours, plain, strict=True):
         assert torch.cosine_similarity(a.flatten(), b.flatten(), 0) > 0.95
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import defend
-from defend.backends.kernels import Tuned
+from defend.backends.tuning import Tuned
 from defend.models.architectures import lenet, strided
 
 

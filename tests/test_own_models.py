@@ -97,7 +97,7 @@ def test_a_folder_runs_only_code_that_the_user_names(factory, tiny, tmp_path):
     ("content", "cause"),
     [
         (lambda: torch.nn.Linear(2, 2), "could run code"),
-        (lambda: {"state_dict": {}, "args": argparse.Namespace()}, "could run code"),
+        (lambda: {"state_dict": {}, "args": argparse.ArgumentTypeError()}, "could run code"),
         (lambda: {"0.weight": torch.ones(8, 700)}, "lacks 0.bias"),
         (lambda: [1, 2], "no state dict"),
         (lambda: b"<html>Sign in</html>", "HTML page"),

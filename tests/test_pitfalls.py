@@ -34,8 +34,13 @@ def few(digits):
 
 @pytest.mark.parametrize(
     "after",
-    [lambda z: 100 * z, lambda z: 1e-30 * z, lambda z: (100 * z).log_softmax(1)],
-    ids=["confident", "gradient norm underflows", "log-probabilities"],
+    [
+        lambda z: 100 * z,
+        lambda z: 1e-30 * z,
+        lambda z: (100 * z).log_softmax(1),
+        lambda z: (100 * z).softmax(1),
+    ],
+    ids=["confident", "gradient norm underflows", "log-probabilities", "probabilities"],
 )
 def test_the_scale_of_the_outputs_does_not_weaken_an_attack(attack, cnn, few, after):
     x, y = few
@@ -45,12 +50,6 @@ def test_the_scale_of_the_outputs_does_not_weaken_an_attack(attack, cnn, few, af
     assert (
         (predict(model, found) == y).sum() <= (predict(cnn, attack(cnn, x, y)) == y).sum() + 1 <= 5
     )
-
-
-@pytest.mark.parametrize("after", [lambda z: z.softmax(1), lambda z: z[:, :1].sigmoid().squeeze(1)])
-def test_probabilities_are_refused_by_name(attack, cnn, few, after):
-    with pytest.raises(defend.DefendError, match="probabilities"):
-        attack(Wrapped(cnn, after=after), *few)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_linearity_reproduces_in_parts(tmp_path, monkeypatch):
     invoke(*command)
     assert set(verdicts(tmp_path).values()) == {"reproduced"}
 
-    monkeypatch.setattr(experiment, "fit", None)
+    monkeypatch.setattr(experiment, "train", None)
     assert "6 reproduced" in invoke(*command).output
     claims = results(tmp_path)["claims"]
     assert claims[2]["values"] == pytest.approx([1, 1], abs=1e-12)

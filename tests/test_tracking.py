@@ -50,13 +50,14 @@ def test_every_panel_shows_keys_that_are_logged(logged):
     workspace = dashboard.workspace("team", "project")
     assert workspace._to_model().spec
     panels = [panel for section in workspace.sections for panel in section.panels]
-    assert len(panels) == 11
+    assert len(panels) == 12
     for panel in panels:
         if hasattr(panel, "media_keys"):
             (key,) = panel.media_keys
             assert any(name.startswith(key) for row in logged.history for name in row)
         elif isinstance(panel.y, list):
-            assert all(len(logged.curve(panel.x, key)) > 1 for key in panel.y)
+            keys = [key.replace("/l1_", "/l2_") for key in panel.y]  # only an L1 threat logs L1
+            assert all(len(logged.curve(panel.x, key)) > 1 for key in keys)
         else:
             assert {panel.x.name, panel.y.name} <= logged.summary.keys()
 

@@ -1,15 +1,19 @@
 """Adversarial images that survive being saved as 8-bit files."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from defend.attacks.classifier import attack_all, examine
-from defend.attacks.geometry import UNIT, box, check_eps, length
-from defend.backends.checks import check_inputs
+from defend.attacks.setting import attacking
+from defend.data.tensors import as_inputs
 from defend.errors import require
+from defend.targets.adapter import Model
+from defend.targets.target import attack_all
+from defend.threats.box import UNIT
+from defend.threats.norms import Linf
+from defend.threats.rows import largest
 
 _SLACK = 1e-3  # of one level, so that float32 rounding does not move a pixel that is on the grid
 
@@ -23,25 +27,25 @@ class EightBit:
 
 
 def to_8bit(
-    model: nn.Module,
-    x: Tensor,
-    adversarial: Tensor,
-    y: Tensor | None = None,
+    model: Model,
+    x: Any,
+    adversarial: Any,
+    y: Any = None,
     eps: float | None = None,
 ) -> EightBit:
     """Round `adversarial` to 8 bits within `eps` of `x` in L∞, and ask the model again.
 
     Where the nearest levels undo the attack, the levels further from `x` are tried.
     """
-    check_inputs(adversarial, UNIT)
-    require(adversarial.shape == x.shape, "The adversarial images must have the shape of x.")
-    budget = 1.0 if eps is None else eps
-    check_eps(budget, UNIT)
-    with examine(model, x, UNIT) as net:
-        attacked = iter(adversarial.detach().split(net.block_size))
+    adversarial, budget = as_inputs(adversarial), 1.0 if eps is None else eps
+    with attacking(model, x, y, UNIT) as s:
+        s.box.check(adversarial)
+        require(adversarial.shape == s.x.shape, "The adversarial images must have the shape of x.")
+        (ball,), net = s.threat(Linf(budget)).members, s.target
+        attacked = iter(adversarial.split(net.block_size))
 
         def rounded(x: Tensor, y: Tensor) -> list[Tensor]:
-            levels, (low, high) = 255 * next(attacked).to(x), box(x, budget, UNIT)
+            levels, (low, high) = 255 * next(attacked).to(x), ball.enclosure(x)
             allowed = (255 * low - _SLACK).ceil(), (255 * high + _SLACK).floor()
             further = torch.where(
                 levels > 255 * x, (levels - _SLACK).ceil(), (levels + _SLACK).floor()
@@ -49,10 +53,10 @@ def to_8bit(
             pixels, further = levels.round().clamp(*allowed), further.clamp(*allowed)
             undone = ~net.wrong(pixels / 255, y)
             pixels[undone] = further[undone]
-            within = length(pixels / 255 - x, math.inf) <= budget + 2 * _SLACK / 255
+            within = largest(pixels / 255 - x) <= budget + 2 * _SLACK / 255
             return [pixels.to(torch.uint8), within & net.wrong(pixels / 255, y)]
 
-        return EightBit(*attack_all(net, x, y, rounded))
+        return EightBit(*attack_all(net, s.x, s.y, rounded))
 
 
 class Quantised(nn.Module):

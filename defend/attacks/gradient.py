@@ -1,135 +1,146 @@
 """Fixed-budget gradient attacks: FGSM, its iterated targeted form, and PGD.
 
-Each takes inputs `x` (N, ...) and returns as many, within `eps` of them in `norm` and inside
-`bounds`. Without labels `y` (N,), the model's predictions stand in.
+Each takes inputs `x` (N, ...) and returns as many, inside the threat `eps` and the `bounds`. A
+number as `eps` is a budget in `norm`, by default L∞. Without labels `y`, the model's predictions
+stand in. `surrogate` is a model whose gradient is used in place of the model's own.
 """
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from defend.attacks.classifier import attack_all, examine
-from defend.attacks.geometry import (
-    UNIT,
-    Bounds,
-    check_eps,
-    check_norm,
-    clip,
-    project,
-    steepest,
-    uniform,
-)
-from defend.attacks.margins import margin, soft_margin
+from defend.attacks.ascent import GOAL, scheduled, search
+from defend.attacks.setting import attacking
 from defend.errors import require
+from defend.targets.adapter import Model
+from defend.targets.defaults import AUTO
+from defend.targets.margins import margin, soft_margin
+from defend.targets.target import Target, attack_all
+from defend.threats.box import Bounds
+from defend.threats.budgets import Budget, usual_budget
+from defend.threats.threat import Threat
+from defend.threats.union import best_of
 
 
-def _labels(x: Tensor, target: Tensor | int) -> Tensor:
-    return target if isinstance(target, Tensor) else torch.full((len(x),), target, device=x.device)
+def with_fgsm(target: Target, x: Tensor, y: Tensor, threat: Threat, way: int = 1) -> Tensor:
+    """FGSM on one block: up the loss, or with a `way` of −1 down it."""
+    gradient = target.gradient(x, soft_margin, y)[1].mul_(way)
+    points = [ball.furthest(gradient, x) for ball in threat.members]
+    return best_of(points, lambda point: way * margin(target.logits(point), y))
+
+
+def with_pgd(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    generator: torch.Generator,
+    steps: int,
+    step_size: float | None = None,
+    restarts: int = 1,
+) -> Tensor:
+    """PGD on one block. Each restart, and each member of a union, gets the images that are left."""
+    best, closest = x.clone(), x.new_full((len(x),), -math.inf)
+    for ball in [*threat.members] * restarts:
+        if len(live := (closest < math.inf).nonzero()[:, 0]) == 0:
+            break
+        shrinking = [ball.stride * ball.size / 2 * (1 - i / steps) ** 2 for i in range(steps)]
+        pace = scheduled([step_size * threat.unit(ball)] * steps if step_size else shrinking)
+        start = ball.sample(x[live], generator)
+        point, lead = search(target, x[live], y[live], ball, start, steps + 1, pace)
+        closer = lead > closest[live]
+        best[live[closer]], closest[live[closer]] = point[closer], lead[closer]
+    return best
 
 
 def fgsm(
-    model: nn.Module,
-    x: Tensor,
-    y: Tensor | None = None,
-    eps: float = 0.25,
+    model: Model,
+    x: Any,
+    y: Any = None,
+    eps: Budget | None = None,
     *,
-    norm: float | str = math.inf,
-    target: Tensor | int | None = None,
-    bounds: Bounds = UNIT,
+    norm: float | str | None = None,
+    target: Any = None,
+    bounds: Bounds = AUTO,
+    surrogate: Model | None = None,
 ) -> Tensor:
-    """x + ε·sign ∇ₓJ(x, y) (Goodfellow et al. 2015), or in L2 x + ε·∇ₓJ/‖∇ₓJ‖.
+    """x + ε·sign ∇ₓJ(x, y) (Goodfellow et al. 2015), with ε a quarter of the range by default.
 
-    With `target`, the step goes down J(x, target) instead.
+    In any threat, this is the allowed point that lies furthest along the gradient. With `target`,
+    the step goes down J(x, target) instead.
     """
-    p = check_norm(norm)
-    check_eps(eps, bounds, p)
-    with examine(model, x, bounds) as net:
-
-        def attack(x: Tensor, y: Tensor) -> list[Tensor]:
-            direction = steepest(net.gradient(x, soft_margin, y)[1], p)
-            return [clip(x.add(direction, alpha=eps if target is None else -eps), bounds)]
-
-        return attack_all(net, x, y if target is None else _labels(x, target), attack)[0]
+    labels, way = (y, 1) if target is None else (target, -1)
+    with attacking(model, x, labels, bounds, eps, surrogate=surrogate) as s:
+        threat = s.threat(usual_budget(s.box, 0.25) if eps is None else eps, norm)
+        return attack_all(
+            s.target, s.x, s.y, lambda x, y: [with_fgsm(s.target, x, y, threat, way)]
+        )[0]
 
 
 def iterated_fgsm(
-    model: nn.Module,
-    x: Tensor,
-    target: Tensor | int,
-    eps: float | None = None,
+    model: Model,
+    x: Any,
+    target: Any,
+    eps: Budget | None = None,
     *,
     step_size: float = 0.001,
     steps: int = 100,
-    norm: float | str = math.inf,
-    bounds: Bounds = UNIT,
+    norm: float | str | None = None,
+    bounds: Bounds = AUTO,
+    surrogate: Model | None = None,
 ) -> Tensor:
     """Step toward `target` (Kurakin et al. 2017). Each image stops once it is classified so.
 
-    An image that never gets there is returned after its last step. No `eps`: no budget but that.
+    An image that never gets there is returned where it came closest. Without `eps`, only the
+    steps limit the distance.
     """
-    p = check_norm(norm)
     require(steps >= 1 and 0 < step_size < math.inf, "steps and step_size must be positive.")
-    if eps is not None:
-        check_eps(eps, bounds, p)
-    budget = steps * step_size if eps is None else eps
-    with examine(model, x, bounds) as net:
+    with attacking(model, x, target, bounds, eps, surrogate=surrogate) as s:
+        threat = (
+            s.threat(0, norm).resized(steps * step_size) if eps is None else s.threat(eps, norm)
+        )
 
-        def attack(x: Tensor, target: Tensor) -> list[Tensor]:
-            point, live = x.clone(), torch.arange(len(x), device=x.device)
-            for _ in range(steps):
-                logits, gradient = net.gradient(point[live], soft_margin, target[live])
-                short = margin(logits, target[live]) >= -net.tolerance(logits)
-                live = live[short]
-                if len(live) == 0:
-                    break
-                moved = point[live] - step_size * steepest(gradient[short], p)
-                point[live] = project(moved, x[live], budget, p, bounds)
-            return [point]
+        def attack(x: Tensor, goal: Tensor) -> list[Tensor]:
+            found = [
+                search(s.target, x, goal, ball, x, steps + 1, pace, GOAL)
+                for ball in threat.members
+                for pace in [scheduled([step_size * threat.unit(ball)] * steps)]
+            ]
+            leads = (lead for _, lead in found)
+            return [best_of([point for point, _ in found], lambda _: next(leads))]
 
-        return attack_all(net, x, _labels(x, target), attack)[0]
+        return attack_all(s.target, s.x, s.y, attack)[0]
 
 
 def pgd(
-    model: nn.Module,
-    x: Tensor,
-    y: Tensor | None = None,
-    eps: float = 0.3,
+    model: Model,
+    x: Any,
+    y: Any = None,
+    eps: Budget | None = None,
     *,
     steps: int = 40,
     step_size: float | None = None,
     restarts: int = 1,
-    norm: float | str = math.inf,
-    bounds: Bounds = UNIT,
+    norm: float | str | None = None,
+    bounds: Bounds = AUTO,
     seed: int = 0,
+    surrogate: Model | None = None,
 ) -> Tensor:
     """Projected gradient ascent from a random start (Madry et al. 2018).
 
-    Returns the first point that fools the model, or else the one that came closest. Without
-    `step_size`, the steps shrink from ε toward zero, which needs no tuning.
+    Returns the first point that fools the model, or else the one that came closest. So it is too
+    weak for use inside a loss; `maximise` is for that. Without `step_size`, the steps shrink
+    toward zero, which needs no tuning. ε is 30% of the inputs' range by default.
     """
-    p = check_norm(norm)
-    check_eps(eps, bounds, p)
     require(steps >= 1 and restarts >= 1, "steps and restarts must be at least 1.")
     require(step_size is None or 0 < step_size < math.inf, "step_size must be positive.")
-    sizes = [step_size or eps * (1 - i / steps) ** 2 for i in range(steps)]
-    with examine(model, x, bounds) as net:
-        generator = net.generator(seed)
+    with attacking(model, x, y, bounds, eps, surrogate=surrogate, seed=seed) as s:
+        threat = s.threat(usual_budget(s.box) if eps is None else eps, norm)
+        generator = s.target.backend.generator(seed)
 
         def attack(x: Tensor, y: Tensor) -> list[Tensor]:
-            best, closest = x.clone(), x.new_full((len(x),), -math.inf)
-            live = torch.arange(len(x), device=x.device)
-            for _ in range(restarts):
-                point = x[live] + eps * uniform(x[live], generator)
-                for size in [*sizes, 0.0]:
-                    if len(live) == 0:
-                        return [best]
-                    point = project(point, x[live], eps, p, bounds)
-                    logits, gradient = net.gradient(point, soft_margin, y[live])
-                    lead, done = margin(logits, y[live]), net.fooled(logits, y[live])
-                    closer = done | (lead > closest[live])
-                    best[live[closer]], closest[live[closer]] = point[closer], lead[closer]
-                    live, point = live[~done], (point + size * steepest(gradient, p))[~done]
-            return [best]
+            return [with_pgd(s.target, x, y, threat, generator, steps, step_size, restarts)]
 
-        return attack_all(net, x, y, attack)[0]
+        return attack_all(s.target, s.x, s.y, attack)[0]

@@ -20,9 +20,6 @@ class Rows:
             return self
         return type(self)(*(getattr(self, f.name).index_select(0, rows) for f in fields(self)))
 
-    def cpu(self) -> Self:
-        return type(self)(*(getattr(self, f.name).cpu() for f in fields(self)))
-
     def room_for(self, count: int) -> Self:
         """Space on the CPU for `count` rows like these."""
         own = (getattr(self, f.name) for f in fields(self))
@@ -39,10 +36,9 @@ class Rows:
 
 @dataclass
 class Search(Rows):
-    """Images that are being searched within a box, at `point`; `index` is each one's first row."""
+    """Images `x` whose search has reached `point`. `index` is each one's row at the start."""
 
     index: Tensor
+    x: Tensor
     y: Tensor
-    low: Tensor
-    high: Tensor
     point: Tensor

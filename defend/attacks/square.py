@@ -1,4 +1,4 @@
-"""A gradient-free L∞ search on the model's outputs alone (after Andriushchenko et al. 2020)."""
+"""A gradient-free search on the model's outputs alone (after Andriushchenko et al. 2020)."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from defend.attacks.classifier import Classifier
-from defend.attacks.geometry import box
-from defend.attacks.margins import margin
 from defend.attacks.rows import Search
+from defend.targets.margins import margin
+from defend.targets.target import Target
+from defend.threats.threat import Ball
 
 
 @dataclass
 class _Walk(Search):
+    low: Tensor
+    high: Tensor
     lead: Tensor
     odds: Tensor
 
@@ -54,25 +56,27 @@ def _proposal(s: _Walk, share: float, generator: torch.Generator) -> Tensor:
 
 
 def square(
-    net: Classifier,
+    target: Target,
     x: Tensor,
     y: Tensor,
-    eps: float,
+    ball: Ball,
     start: Tensor,
     queries: int,
     generator: torch.Generator,
 ) -> Tensor:
     """Keep each random change that does not lower the margin."""
-    best, lead = _as_images(start).clone(), margin(net.logits(start), y)
+    best, lead = _as_images(start).clone(), margin(target.logits(start), y)
     rows, images = torch.arange(len(x), device=x.device), _as_images(x)
-    s = _Walk(rows, y, *box(images, eps, net.bounds), best.clone(), lead, _odds(images))
+    low, high = map(_as_images, ball.enclosure(x))
+    s, side = _Walk(rows, x, y, best.clone(), low, high, lead, _odds(images)), ball.patch_side(x)
     for query in range(queries):
-        proposal = _proposal(s, 0.25 * (1 - query / queries) ** 2, generator)
-        logits = net.logits(proposal.reshape(-1, *x.shape[1:]))
+        painted = _proposal(s, side * (1 - query / queries) ** 2, generator)
+        proposal = ball.from_enclosure(painted.reshape(s.x.shape), s.x)
+        logits = target.logits(proposal)
         now = margin(logits, s.y)
         better = (now >= s.lead).nonzero()[:, 0]
-        s.point[better], s.lead[better] = proposal[better], now[better]
-        done = net.fooled(logits, s.y) | (query == queries - 1)
+        s.point[better], s.lead[better] = _as_images(proposal)[better], now[better]
+        done = target.decided(now, logits) | (query == queries - 1)
         if done.any():
             best[s.index[done]] = s.point[done]
             s = s.keep(~done)

@@ -1,112 +1,86 @@
-"""The cascade of attacks behind `robust_accuracy`."""
+"""The search behind `robust_accuracy`: each attack gets the images that survived the last."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from defend.attacks.apgd import apgd
-from defend.attacks.classifier import Classifier
-from defend.attacks.geometry import project, uniform
-from defend.attacks.margins import margin, rivals
+from defend.attacks.ascent import ANY_MISTAKE, MISTAKE_BY_GOAL, adaptive, search
 from defend.attacks.square import square
+from defend.audit.plans import Stage
+from defend.targets.margins import rivals
+from defend.targets.target import SEARCH_DRAWS, Target
+from defend.threats.threat import Ball
 
-Effort = Literal["default", "full"]
-ATTACKS = ("clean", "fgsm", "deepfool", "apgd", "apgd-targeted", "square")
-UNBROKEN = -1
 _SMALLEST_GROUP = 12
+_REAL_LOSS = 0.1  # of accuracy: a randomised model's verdict moves by less through luck alone
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One attack, on the `share` of the surviving images that have come closest to breaking."""
+class Cascade:
+    """The worst input found in `ball` around each image of a block, and the attack behind it."""
 
-    attack: Literal["apgd", "apgd-targeted", "square"]
-    steps: int
-    share: float
-    rank: int = 0  # the target, counted from the likeliest wrong class
-    fresh: bool = True  # start from a random point, not from the image's worst so far
-
-
-def _targeted(ranks: range, steps: int, share: float) -> list[Stage]:
-    return [Stage("apgd-targeted", steps, share, rank) for rank in ranks]
-
-
-_DEFAULT = [
-    Stage("apgd", 10, 1.0, fresh=False),
-    Stage("apgd", 30, 0.3),
-    *_targeted(range(3), 15, 0.3),
-    *_targeted(range(3, 9), 15, 0.15),
-    Stage("square", 100, 1.0, fresh=False),
-    Stage("square", 500, 0.2, fresh=False),
-    Stage("square", 1500, 0.06, fresh=False),
-]
-STAGES: dict[str, list[Stage]] = {
-    "default": _DEFAULT,
-    "full": [
-        *_DEFAULT,
-        *_targeted(range(9), 15, 0.6),
-        Stage("apgd", 100, 0.2),
-        *_targeted(range(9), 60, 0.1),
-        Stage("square", 600, 0.5, fresh=False),
-        Stage("square", 2000, 0.1),
-        Stage("square", 4000, 0.06, fresh=False),
-    ],
-}
-
-
-class Audit:
-    """The worst input found within `eps` of each image in a block, and the attack that broke it."""
-
-    def __init__(self, net: Classifier, x: Tensor, y: Tensor, eps: float, safe: Tensor) -> None:
-        """`safe` marks the certified images, which the long searches skip."""
-        self.net, self.x, self.y, self.eps, self.safe = net, x, y, eps, safe
-        self.worst = x.clone()
-        self.lead = x.new_full((len(x),), -math.inf)
-        self.broken_by = torch.full_like(y, UNBROKEN)
+    def __init__(self, target: Target, x: Tensor, y: Tensor, ball: Ball, skip: Tensor) -> None:
+        """`skip` marks the images, such as certified ones, that the long searches leave out."""
+        self.target, self.x, self.y, self.ball, self.skip = target, x, y, ball, skip
+        self.worst, self.right = x.clone(), x.new_ones(len(x))
+        self.lead = torch.full_like(self.right, -math.inf)
+        self.broken_by: list[str | None] = [None] * len(x)
+        self._searched = False
         self.offer("clean", x)
 
-    def unbroken(self) -> Tensor:
-        return (self.broken_by == UNBROKEN).nonzero()[:, 0]
+    def _open(self) -> Tensor:
+        """A few draws can all be wrong by chance, so every image gets one real search first."""
+        everything = self.target.randomised and not self._searched
+        return ((self.right > 0) | everything).nonzero()[:, 0]
 
     def offer(self, attack: str, points: Tensor, where: Tensor | None = None) -> None:
         """Try another attack's `points`, one for each image or only `where` says."""
-        rows = self.unbroken()
-        rows = rows if where is None else rows[where[rows]]
-        inside = project(points[rows], self.x[rows], self.eps, math.inf, self.net.bounds)
-        self._judge(attack, rows, inside)
+        rows = self._open()
+        if len(rows := rows if where is None else rows[where[rows]]):
+            self._judge(attack, rows, self.ball.project(points[rows], self.x[rows]))
 
     def _judge(self, attack: str, rows: Tensor, points: Tensor) -> Tensor:
-        """Only the user's own model decides a hit."""
-        logits = self.net.exact(points)
-        hit, lead = self.net.predict(points, logits) != self.y[rows], margin(logits, self.y[rows])
-        worse = hit | (lead > self.lead[rows])
-        self.worst[rows[worse]], self.lead[rows[worse]] = points[worse], lead[worse]
-        self.broken_by[rows[hit]] = ATTACKS.index(attack)
+        """Only the user's own model decides. Returns where the points did real harm."""
+        right, lead = self.target.verdict(points, self.y[rows], 2 * SEARCH_DRAWS)
+        hit = right < self.right[rows] - _REAL_LOSS
+        worse = (lead > self.lead[rows]) | (hit & (not self.target.randomised))
+        rows, right = rows[worse], right[worse]
+        self.worst[rows], self.lead[rows], self.right[rows] = points[worse], lead[worse], right
+        for row in rows[right <= 0.5].tolist():
+            self.broken_by[row] = self.broken_by[row] or attack
         return hit
 
     def _attack(self, stage: Stage, rows: Tensor, generator: torch.Generator) -> Tensor:
-        net, x, y, eps, start = self.net, self.x[rows], self.y[rows], self.eps, self.worst[rows]
-        if stage.fresh:
-            start = project(x + eps * uniform(x, generator), x, eps, math.inf, net.bounds)
+        target, x, y, ball = self.target, self.x[rows], self.y[rows], self.ball
+        start = ball.sample(x, generator) if stage.fresh else self.worst[rows]
         if stage.attack == "square":
-            return square(net, x, y, eps, start, stage.steps, generator)
-        target = None
+            return square(target, x, y, ball, start, stage.steps, generator)
+        aim, goal = ANY_MISTAKE, None
         if stage.attack == "apgd-targeted":
-            target = rivals(net.logits(x), y).topk(stage.rank + 1).indices[:, -1]
-        return apgd(net, x, y, eps, start, stage.steps, target)
+            aim, goal = MISTAKE_BY_GOAL, rivals(target.logits(x), y).topk(stage.rank + 1)[1][:, -1]
+        pace = adaptive(ball, stage.steps)
+        return search(target, x, y, ball, start, stage.steps, pace, aim, goal)[0]
 
     def run(self, stage: Stage, generator: torch.Generator) -> None:
-        """Attack the closest group, then the next for as long as hits reach a group's far half."""
-        rows = self.unbroken()
-        rows = rows[~self.safe[rows]]
-        if len(rows) == 0 or self.eps == 0 or stage.rank >= self.net.classes - 1:
+        """Rank the images by how close they came to breaking, and attack them in groups.
+
+        The search moves on to the next group only if it broke an image in the harder half of
+        this one.
+        """
+        standing, self._searched = self._open(), True
+        rows = standing[~self.skip[standing]]
+        if len(rows) == 0 or self.ball.size == 0 or stage.rank >= self.target.classes - 1:
             return
-        # Certified images count toward the group's size, so that skipping them costs no strength.
-        size = max(_SMALLEST_GROUP, math.ceil(stage.share * len(self.unbroken())))
+        # Skipped images count toward the group's size, so that skipping them costs no strength.
+        size = max(_SMALLEST_GROUP, math.ceil(stage.share * len(standing)))
         for group in rows[self.lead[rows].argsort(descending=True, stable=True)].split(size):
             hit = self._judge(stage.attack, group, self._attack(stage, group, generator))
             if not hit[size // 2 :].any():
                 break
+
+    def conclude(self) -> None:
+        """Judge a randomised model on fresh draws, which played no part in choosing the points."""
+        if self.target.randomised:
+            self.right = self.target.verdict(self.worst, self.y)[0]
+            pairs = zip(self.broken_by, self.right.tolist(), strict=True)
+            self.broken_by = [None if right > 0.5 else by or "apgd" for by, right in pairs]

@@ -1,125 +1,166 @@
 """`defend.evaluate`: measure a model a block at a time, and sum the blocks up in a report."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from defend.attacks.classifier import Classifier, examine
-from defend.attacks.deepfool import describe
-from defend.attacks.geometry import UNIT, Bounds, check_eps
+from defend.attacks.planes import Method
 from defend.audit import findings
-from defend.audit.block import METHODS, Measured, Outcomes, measure
-from defend.audit.cascade import ATTACKS, STAGES, UNBROKEN, Effort
-from defend.audit.certify import can_certify
+from defend.audit.block import Measured, Outcomes, Plan, measure
 from defend.audit.distances import Distances
+from defend.audit.ledger import Ledger
+from defend.audit.own_attacks import OwnAttack, named
+from defend.audit.plans import Effort, stages_for
+from defend.audit.radii import AUDIT_SLIDES
 from defend.audit.report import Report
 from defend.audit.statistics import curve, share
-from defend.audit.sweep import Verdicts, blocks_of, checked_epsilons, sweep
+from defend.audit.sweep import Verdicts, blocks_of, prepared, sweep
 from defend.backends import ranks
 from defend.backends.progress import progress_bar
-from defend.data.examples import Batch, Data, Examples, examples, spread
-from defend.errors import look_up, require
+from defend.bounds.margins import obstacle
+from defend.data.examples import Data, Examples
+from defend.data.held import Batch
+from defend.data.splits import sample
+from defend.errors import require
+from defend.targets.adapter import Model
+from defend.targets.defaults import AUTO, trained_threat
+from defend.targets.target import Target, examine
+from defend.threats.box import Bounds
+from defend.threats.budgets import Budget, sweep_sizes, threat_of
+from defend.threats.norms import L2, Linf
+from defend.threats.threat import Threat
 
-DEFAULT_EPS = 0.3
-_CURVE_STEPS = 60
+METHOD = 2  # raised whenever the audit changes, so that no stored figure is taken for a new one
 
 
 def _set_aside(
-    net: Classifier, data: Examples, indices: Tensor, epsilons: list[float]
+    target: Target, data: Examples, indices: Tensor, plan: Plan
 ) -> tuple[Batch, list[Verdicts]]:
     """The images to audit, and FGSM's verdicts on this rank's part of the others, in one pass."""
-    x = torch.empty(len(indices), *data.sample.shape[1:], dtype=net.dtype, device="cpu")
+    x = torch.empty(len(indices), *data.sample.shape[1:], dtype=target.dtype, device="cpu")
     y = torch.empty_like(indices)
     chosen = torch.zeros(len(data), dtype=torch.bool, device="cpu").index_fill_(0, indices, True)
-    others, seen, kept = [], 0, 0
-    for images, labels in blocks_of(net, data):
+    others: Verdicts | None = None
+    seen = kept = swept = 0
+    for images, labels in blocks_of(target, data):
         mask = chosen[seen : seen + len(images)]
         rows = slice(kept, kept + int(mask.sum()))
         x[rows], y[rows] = images[mask], labels[mask]
         rest = (~mask).nonzero()[:, 0]
         if len(rest := rest[ranks.own_part(len(rest))]):
-            others.append(sweep(net, images[rest], labels[rest], epsilons)[0].cpu())
+            verdicts, _ = sweep(target, images[rest], labels[rest], plan.threat, plan.sizes)
+            others = verdicts.room_for(len(data) - len(indices)) if others is None else others
+            others.put(slice(swept, swept := swept + len(rest)), verdicts)
         seen, kept = seen + len(images), rows.stop
-    return (x, y), others
+    return (x, y), [] if others is None else [
+        others.keep(torch.arange(len(others), device="cpu") < swept)
+    ]
+
+
+def _distances(threat: Threat) -> dict[str, Method]:
+    """L2 and L∞ always, and the threat's own norms."""
+    balls = [ball.within(threat.box) for ball in (L2(1), Linf(1))] + [*threat.members]
+    return {ball.name: Method(ball, max(ball.refine, AUDIT_SLIDES)) for ball in reversed(balls)}
+
+
+def _audited(
+    target: Target, data: Examples, indices: Tensor, plan: Plan, seed: int, progress: bool
+) -> tuple[list[Measured], list[Verdicts], Tensor]:
+    """From each rank its measurements and its other verdicts; and all the worst inputs."""
+    own = ranks.own_part(len(indices))
+    count = math.ceil(len(indices[own]) / target.block_size)
+    generator, parts = target.backend.generator(seed + ranks.rank()), list[Measured]()
+    with progress_bar("evaluating" if progress else None, count * plan.steps) as bar:
+        (images, labels), others = _set_aside(target, data, indices, plan)
+        images, labels = images[own], labels[own]
+        for i in range(count):
+            rows = slice(len(images) * i // count, len(images) * (i + 1) // count)
+            x, y = images[rows].to(target.device), labels[rows].to(target.device)
+            measured, worst = measure(target, x, y, plan, generator, bar.update)
+            parts = parts or [measured.room_for(len(images))]
+            parts[0].put(rows, measured)
+            images[rows] = worst
+    if ranks.count() == 1:
+        return parts, others, images
+    return (
+        ranks.gathered(parts),
+        ranks.gathered(others),
+        torch.cat(ranks.gathered([images.clone()])),
+    )
+
+
+def _ledger(parts: list[Measured], indices: Tensor, plan: Plan) -> Ledger:
+    def verdicts(values: Tensor) -> list[float]:
+        return [int(v) if v in (0, 1) else round(v, 6) for v in values.tolist()]
+
+    found, members = Outcomes.join([part.outcomes for part in parts]), plan.threat.members
+    names = [ball.name for ball in members] if len(members) > 1 else []
+    return Ledger(
+        index=indices.tolist(),
+        broken_by=[name for part in parts for name in part.broken_by],
+        radius=[radius if radius < 1e30 else None for radius in found.radius.tolist()],
+        clean=verdicts(found.clean),
+        fgsm=verdicts(found.fgsm),
+        robust=verdicts(found.robust),
+        certified=found.safe.tolist() if plan.certify else None,
+        members=dict(zip(names, map(verdicts, found.members.T), strict=False)),
+        attacks=dict(zip(plan.attacks, map(verdicts, found.attacks.T), strict=True)),
+    )
 
 
 def evaluate(
-    model: nn.Module,
+    model: Model,
     data: Data,
-    eps: float | None = None,
+    eps: Budget | None = None,
     *,
     effort: Effort = "default",
     n: int | None = None,
     epsilons: Iterable[float] | None = None,
-    bounds: Bounds = UNIT,
+    bounds: Bounds = AUTO,
+    attacks: Iterable[OwnAttack] | Mapping[str, OwnAttack] = (),
+    surrogate: Model | None = None,
+    device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> Report:
-    """Measure `model` against L∞ attacks of size `eps`.
-
-    `eps` defaults to the ε that `fit` or `load` noted on the model, or else to 0.3. Clean and FGSM
-    accuracy use all of `data`; DeepFool and the audit use `n` evenly spread images, by default all.
-    """
-    eps = float(getattr(model, "training_eps", DEFAULT_EPS) if eps is None else eps)
-    check_eps(eps, bounds)
+    """See `defend.evaluate`, which adds logging."""
     require(n is None or n >= 1, f"n must be at least 1, not {n}.")
-    stages = look_up("effort", effort, STAGES)
-    sizes = sorted({*checked_epsilons(epsilons, bounds), eps})
-    given = examples(data, bounds)
-    indices = spread(len(given), n or len(given))
+    module, given, box = prepared(model, data, eps, bounds)
+    threat = trained_threat(module, box) if eps is None else threat_of(eps, box)
+    sizes = sorted({*sweep_sizes(threat, epsilons), threat.size})
+    traced = {*sizes} - {0, threat.size} if effort == "full" and epsilons is not None else set()
+    indices = sample(len(given), n or len(given), seed)
 
-    with examine(model, given.sample, bounds) as net:
-        own = ranks.own_part(len(indices))
-        count = math.ceil(len(indices[own]) / net.block_size)
-        generator, parts = net.generator(seed + ranks.rank()), list[Measured]()
-        with progress_bar(
-            "evaluating" if progress else None, count * (len(stages) + len(METHODS))
-        ) as bar:
-            (images, labels), others = _set_aside(net, given, indices, sizes)
-            images, labels = images[own], labels[own]
-            for i in range(count):
-                rows = slice(len(images) * i // count, len(images) * (i + 1) // count)
-                x, y = images[rows].to(net.device), labels[rows].to(net.device)
-                measured, worst = measure(net, x, y, eps, sizes, stages, generator, bar.update)
-                parts = parts or [measured.room_for(len(images))]
-                parts[0].put(rows, measured)
-                images[rows] = worst
-    if ranks.count() > 1:  # one part from each rank that had images
-        parts, others = ranks.gathered(parts), ranks.gathered(others)
-        images = torch.cat(ranks.gathered([images.clone()]))
+    with examine(
+        module, given.sample, box, surrogate=surrogate, device=device, seed=seed
+    ) as target:
+        few = given.sample[:4].to(target.device, target.dtype)
+        fitted, stages = threat.fitted(few), stages_for(effort, randomised=target.randomised)
+        uncertified = obstacle(target, few, fitted)
+        distances = dict(sorted(_distances(fitted).items(), key=lambda item: item[0] != "l2"))
+        plan = Plan(fitted, sizes, [*traced], stages, distances, not uncertified, named(attacks))
+        parts, others, images = _audited(target, given, indices, plan, seed, progress)
 
-    audited = Verdicts.join([part.verdicts for part in parts])
     everything = Verdicts.join([part.verdicts for part in parts] + others)
-    outcomes = Outcomes.join([part.outcomes for part in parts])
-    robust = share(outcomes.broken_by == UNBROKEN)
-    broken_by = tuple(None if i == UNBROKEN else ATTACKS[i] for i in outcomes.broken_by.tolist())
-    grid = sorted({*sizes, *(round(sizes[-1] * i / _CURVE_STEPS, 9) for i in range(_CURVE_STEPS))})
-    clean_right = everything.clean == everything.y
+    observed = [
+        *findings.about_model(target.source, target.randomised, everything.flat),
+        *findings.label_leaking(everything.clean, everything.attacked.amin(1), sizes),
+    ]
     return Report(
-        eps=eps,
+        threat=threat,
         effort=effort,
-        bounds=bounds,
-        clean=share(clean_right),
-        robust=robust,
-        certified=share(outcomes.safe) if can_certify(net) else None,
+        clean=share(everything.clean),
         fgsm=curve(sizes, everything.right),
-        worst_case=curve(grid, outcomes.radius[:, None] > outcomes.radius.new_tensor(grid)),
-        deepfool={name: Distances.join([p.distances[name] for p in parts]) for name in METHODS},
-        deepfool_algorithm=describe(METHODS["l2"], bounds),
-        findings=(
-            *findings.masking(share(audited.right[:, sizes.index(eps)]).value, robust.value, eps),
-            *findings.search_ahead(broken_by),
-            *findings.zero_gradients(everything.flat),
-            *findings.label_leaking(
-                clean_right, everything.attacked == everything.y[:, None], sizes
-            ),
-            *findings.randomness(net.randomised),
-        ),
-        examples=tuple(parts[0].examples),
-        indices=indices,
+        ledger=_ledger(parts, indices if given.places is None else given.places[indices], plan),
         adversarial=images.to(given.sample.device),
-        radius=outcomes.radius,
-        broken_by=broken_by,
+        cascaded=tuple(sorted({threat.size, *traced})),
+        deepfool={name: Distances.join([p.distances[name] for p in parts]) for name in distances},
+        deepfool_algorithm=str(distances["l2"]),
+        gradient=target.source,
+        randomised=target.randomised,
+        uncertified=uncertified,
+        observed=tuple(observed),
+        examples=tuple(parts[0].examples),
     )

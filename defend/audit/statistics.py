@@ -22,16 +22,16 @@ class Accuracy:
         return f"{self.value:.2%} (95% interval {self.low:.1%} to {self.high:.1%}, n = {self.n})"
 
 
-def wilson(successes: int, n: int) -> Accuracy:
+def wilson(successes: float, n: int) -> Accuracy:
     """Wilson's score interval, which stays sound near 0% and 100%."""
-    p, pseudo = successes / n, _Z**2 / n
+    p, pseudo = min(1.0, max(0.0, successes / n)), _Z**2 / n
     centre = (p + pseudo / 2) / (1 + pseudo)
     half = _Z * math.sqrt((p * (1 - p) + pseudo / 4) / n) / (1 + pseudo)
     return Accuracy(p, n, max(0.0, min(p, centre - half)), min(1.0, max(p, centre + half)))
 
 
 def share(right: Tensor) -> Accuracy:
-    return wilson(int(right.sum()), len(right))
+    return wilson(float(right.double().sum()), len(right))
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,12 @@ class Curve:
 
 def curve(epsilons: list[float], right: Tensor) -> Curve:
     """From `right` (N, len(epsilons)): whether each image is classified correctly at each ε."""
-    shares = [share(column) for column in right.T]
+    return curve_of(epsilons, [share(column) for column in right.T])
+
+
+def curve_of(epsilons: list[float], shares: list[Accuracy]) -> Curve:
     values, low, high = ([getattr(s, end) for s in shares] for end in ("value", "low", "high"))
-    return Curve(epsilons, values, len(right), low, high)
+    return Curve(epsilons, values, shares[0].n, low, high)
 
 
 def mcnemar(only_first: int, only_second: int) -> float:

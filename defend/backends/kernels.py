@@ -1,15 +1,12 @@
-"""Run any module on faster CPU kernels, without changing the module or what it computes."""
+"""CPU kernels that are faster than torch's own on small images."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from defend.backends.device import has_fast_bfloat16, mode
 
 _Pair = int | tuple[int, int]
 _THIN = 2  # the most input channels for which `_ThinGradient` beats oneDNN
@@ -83,81 +80,27 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor.view(*args, **kwargs)
 
 
-_FASTER: dict[Any, Callable[..., Tensor]] = {
+_SAME_RESULT: dict[Any, Callable[..., Tensor]] = {
     F.conv2d: _conv2d,
-    F.dropout: _dropout,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
 }
 
 
-class _Kernels(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FASTER.get(func, func)(*args, **(kwargs or {}))
+class Kernels(TorchFunctionMode):
+    """Calls the faster kernels in place of torch's. The faster `dropout` draws other masks."""
 
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module may do more than its class says."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
-    return any(hooks) or "forward" in vars(module)
-
-
-def layers_of(model: nn.Module) -> Iterator[nn.Module]:
-    """The modules that `model` applies in turn: itself, unless it is a plain `nn.Sequential`."""
-    if isinstance(model, Tuned):
-        yield from layers_of(model.model)
-    elif type(model) is nn.Sequential and not has_hooks(model):
-        for layer in model:
-            yield from layers_of(layer)
-    else:
-        yield model
-
-
-class Tuned(nn.Module):
-    """`model`, sharing its weights, on the faster kernels."""
-
-    def __init__(self, model: nn.Module, *, bfloat16: bool = False) -> None:
+    def __init__(self, *, dropout: bool) -> None:
         super().__init__()
-        self.model, self.reduced, self.training = model, bfloat16, model.training
-        self.layers = list(layers_of(model))
-        # ReLU commutes with max-pooling, and after it has a quarter of the work.
-        for i in range(len(self.layers) - 1):
-            pair = self.layers[i : i + 2]
-            if list(map(type, pair)) == [nn.ReLU, nn.MaxPool2d] and not any(map(has_hooks, pair)):
-                self.layers[i : i + 2] = reversed(pair)
+        self.faster = _SAME_RESULT | {F.dropout: _dropout} if dropout else _SAME_RESULT
 
-    def forward(self, x: Tensor) -> Tensor:
-        dtype = x.dtype
-        # Under an outer autocast, even a disabled one, cached weights would outlive each update.
-        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
-        with precision, _Kernels():
-            for layer in self.layers:
-                x = layer(x)
-        return x.to(dtype) if self.reduced else x
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.faster.get(func, func)(*args, **(kwargs or {}))
 
 
-def tune(model: nn.Module, x: Tensor, *, training: bool = False) -> nn.Module:
-    """The fastest form of `model` that agrees with it on the few inputs `x`; itself if none does.
+def keep_freed_memory() -> None:
+    """glibc returns freed activations to the system after each step, and faults them back in.
 
-    Only training may use bfloat16, so that it never decides a verdict.
+    It stops once it has seen a larger block freed, and adapts to blocks of up to 32 MiB.
     """
-    if x.device.type != "cpu":
-        return model
-    # glibc returns freed activations to the system after each step, and then faults them back in,
-    # unless it has seen a larger block freed. It adapts to blocks of up to 32 MiB.
-    torch.empty(31 << 20, dtype=torch.uint8, device=x.device)
-    candidates = [(Tuned(model), 1e-4)]
-    if training and x.dtype == torch.float32 and has_fast_bfloat16(x.device):
-        candidates.insert(0, (Tuned(model, bfloat16=True), 0.1))
-    with mode(model, training=False):
-        with torch.no_grad():
-            expected = model(x.clone())
-        for candidate, tolerance in candidates:
-            # A model may do anything in `forward`; whatever it raises, the plain form still works.
-            with suppress(Exception):
-                leaf = x.detach().requires_grad_()
-                out = candidate(leaf.clone())
-                torch.autograd.grad(out.sum(), leaf)
-                if (out - expected).abs().max() <= tolerance * expected.abs().max():
-                    return candidate
-    return model
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -27,18 +27,20 @@ def _working(*, together: bool) -> Iterator[None]:
 
 
 @contextmanager
-def distributed() -> Iterator[None]:
+def distributed(device: str | torch.device | None = None) -> Iterator[None]:
     """Share training and evaluation among the processes that `torchrun` started, if it did.
 
-    Inside, every process must make the same calls with the same data.
+    Inside, every process must make the same calls with the same data. `device` is the one that
+    those calls name, if they name one.
     """
     start = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if start:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
-        )
+        gpus = torch.cuda.device_count() if str(device or "cuda") == "cuda" else 0
+        if gpus:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        # NCCL needs a GPU for each process. Gloo works on any, and on the CPU.
+        nccl = dist.is_nccl_available() and gpus >= int(os.environ["LOCAL_WORLD_SIZE"])
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=_PATIENCE)
     try:
         with _working(together=dist.is_initialized()):
             yield

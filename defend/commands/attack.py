@@ -9,26 +9,30 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from defend import plugins
 from defend.attacks.deepfool import deepfool
 from defend.attacks.eight_bit import Quantised, to_8bit
-from defend.attacks.geometry import UNIT, check_eps
 from defend.attacks.gradient import fgsm, iterated_fgsm
-from defend.attacks.margins import classify
-from defend.backends.checks import check_labels, check_model
-from defend.backends.device import choose_device, placement, without_tf32
-from defend.commands.evaluate import ModelChoice
+from defend.backends.backend import Backend
+from defend.commands.subject import ModelChoice, code_of
 from defend.data.pictures import read_image
-from defend.data.shapes import reshaped, shape_for
+from defend.data.reading import Framing
+from defend.data.shapes import reshaped
+from defend.data.tensors import as_labels, check_classes
 from defend.errors import require
-from defend.models import factories
 from defend.models.architectures import Shape
-from defend.recipe.inputs import file_digest
 from defend.reporting import terminal
 from defend.reporting.record import Record, png
 from defend.reporting.triptych import triptych
-from defend.storage.checkpoint import Card
-from defend.storage.files import write, write_json
-from defend.storage.folder import RESULTS, claim, default_folder
+from defend.storage.card import Card
+from defend.storage.files import as_json
+from defend.storage.folder import RESULTS, claim, default_folder, publish
+from defend.storage.identity import Identity, file_digest
+from defend.targets.adapter import probe
+from defend.targets.shapes import shape_for
+from defend.targets.target import examine
+from defend.threats.box import UNIT, Box
+from defend.threats.budgets import threat_of
 
 Method = Literal["fgsm", "iterated", "deepfool"]
 _PHOTO_EPS = 0.007  # as on Goodfellow's panda
@@ -41,7 +45,7 @@ class Attack:
     target: int | None
     step_size: float
     steps: int
-    norm: float
+    norm: str
 
     def __post_init__(self) -> None:
         require(self.method != "iterated" or self.target is not None, "iterated needs --target.")
@@ -49,7 +53,7 @@ class Attack:
             self.method != "deepfool" or self.target is self.eps is None,
             "deepfool finds the nearest mistake, so it takes no --target or --eps.",
         )
-        check_eps(self.eps or 0, UNIT)
+        threat_of(self.eps or 0)
         require(
             not self.eps or self.eps >= 1 / 255 - 1e-9,
             f"eps = {self.eps} is below 1/255, so no 8-bit file could hold the change.",
@@ -76,17 +80,18 @@ class Attack:
 
 
 def _class_names(card: Card, count: int) -> list[str]:
-    if card.model.name.startswith(factories.TIMM) and count == 1000:
+    if card.model.name.startswith(plugins.TIMM) and count == 1000:
         from torchvision.models import ResNet18_Weights  # slow to import; holds ImageNet's names
 
         return [f"{n} ({i})" for i, n in enumerate(ResNet18_Weights.DEFAULT.meta["categories"])]
-    return [str(label) for label in card.classes or range(count)]
+    return list(card.class_names or map(str, range(count)))
 
 
-def _read(path: Path, model: nn.Module, shape: Shape) -> tuple[Tensor, Shape]:
+def _read(
+    path: Path, model: nn.Module, shape: Shape, framing: Framing | None
+) -> tuple[Tensor, Shape]:
     """The image (1, C, H, W) on the 8-bit grid, and the shape in which the model takes it."""
-    x = torch.tensor(read_image(path, shape[1:] if len(shape) == 3 else None))
-    x = x.permute(2, 0, 1)[None] / 255
+    x = torch.tensor(read_image(path, shape[1:] if len(shape) == 3 else None, framing))[None] / 255
     grey = reshaped(x, (1, *x.shape[2:]))
     shape = shape or shape_for(model, grey if grey.expand_as(x).equal(x) else x)
     if math.prod(shape) == grey.numel():
@@ -95,23 +100,28 @@ def _read(path: Path, model: nn.Module, shape: Shape) -> tuple[Tensor, Shape]:
 
 
 def _verdict(model: nn.Module, x: Tensor, names: list[str]) -> Record:
-    device, dtype = placement(model, x)
-    with torch.no_grad(), without_tf32(device):
-        confidence, label = classify(model, x.to(device, dtype)).softmax(1)[0].max(0)
+    with examine(model, x, Box(*UNIT)) as target:
+        confidence, label = target.exact(target.like(x)).softmax(1)[0].max(0)
     return {"class": int(label), "label": names[int(label)], "confidence": float(confidence)}
 
 
-def _attack_file(path: Path, stem: Path, model: nn.Module, card: Card, attack: Attack) -> Record:
-    x, shape = _read(path, model, card.model.shape)
+def _files(stem: str) -> dict[str, str]:
+    return {kind: f"{stem}-{kind}.png" for kind in ("original", "adversarial", "picture")}
+
+
+def _attack_file(
+    path: Path, out: Path, stem: str, model: nn.Module, card: Card, attack: Attack
+) -> Record:
+    x, shape = _read(path, model, card.model.shape, card.reading.framing)
     if tuple(x.shape[1:]) != shape:
         model = nn.Sequential(nn.Flatten(), nn.Unflatten(1, shape), model).eval()
-    names = _class_names(card, check_model(model, x))
+    names = _class_names(card, probe(model, x).classes)
     if attack.target is not None:
-        check_labels(torch.tensor([attack.target]), 1, len(names))
-    files = {kind: Path(f"{stem}-{kind}.png") for kind in ("original", "adversarial", "picture")}
-    write(files["original"], png((255 * x[0]).round().to(torch.uint8)))
-    write(files["adversarial"], png(attack.pixels(model, x)[0]))
-    saved, _ = _read(files["adversarial"], model, tuple(x.shape[1:]))
+        check_classes(as_labels(attack.target, 1), len(names))
+    files, original = _files(stem), (255 * x[0]).round().to(torch.uint8)
+    attacked = attack.pixels(model, x)[0]
+    publish(out, {files["original"]: png(original), files["adversarial"]: png(attacked)})
+    saved, _ = _read(out / files["adversarial"], model, tuple(x.shape[1:]), None)
     before, after = _verdict(model, x, names), _verdict(model, saved, names)
     wanted = (
         after["class"] != before["class"]
@@ -120,14 +130,14 @@ def _attack_file(path: Path, stem: Path, model: nn.Module, card: Card, attack: A
     )
     record = {
         "image": str(path),
-        "files": {kind: file.name for kind, file in files.items()},
+        "files": files,
         "original": before,
         "adversarial": after,
         "success": wanted,
         "linf": float((255 * (saved - x)).abs().max().round()) / 255,
         "l2": float((saved - x).norm()),
     }
-    write(files["picture"], triptych(x[0], saved[0], record))
+    publish(out, {files["picture"]: triptych(x[0], saved[0], record)})
     return record
 
 
@@ -136,25 +146,29 @@ def attack_files(
 ) -> None:
     """Each image is first scaled and cropped to the model's input, where the model states one."""
     model, card = choice.read()
-    model.float().to(choose_device(device))
+    model.float().to(Backend.choose(device).device)
     require(card.bounds == UNIT, "defend attack needs a model that takes pixels in [0, 1].")
     if attack.method == "fgsm" and attack.eps is None:
-        attack = replace(attack, eps=card.eps or _PHOTO_EPS)
+        attack = replace(
+            attack, eps=card.eps if isinstance(card.eps, float) and card.eps else _PHOTO_EPS
+        )
     for path in paths:
-        _read(path, model, card.model.shape)
+        _read(path, model, card.model.shape, card.reading.framing)
     settings = {
         "model": asdict(choice) | {"weights": choice.file and file_digest(choice.file)},
         "images": [file_digest(path) for path in paths],
-        "attack": asdict(attack) | {"norm": str(attack.norm)},
+        "attack": asdict(attack) | {"norm": str(float(attack.norm))},
+        "sha256": code_of(model, card),
     }
-    out = out or default_folder(f"attack-{choice.name}", settings)
+    parts = {"attack": Identity(settings)}
+    out = out or default_folder(f"attack-{choice.name}", parts)
     stems = [path.stem for path in paths]
     if len({stem.lower() for stem in stems}) < len(stems):
         stems = [f"{i}-{stem}" for i, stem in enumerate(stems, 1)]
-    with claim(out, {"attack": settings}):
+    with claim(out, parts, [RESULTS, *(name for stem in stems for name in _files(stem).values())]):
         records = [
-            _attack_file(path, out / stem, model, card, attack)
+            _attack_file(path, out, stem, model, card, attack)
             for path, stem in zip(paths, stems, strict=True)
         ]
-        write_json(out / RESULTS, {"attack": settings["attack"], "images": records})
+        publish(out, {RESULTS: as_json({"attack": settings["attack"], "images": records})})
     terminal.show_attacks(records, out)

@@ -8,27 +8,28 @@ from itertools import combinations
 from pathlib import Path
 from statistics import mode
 
+import pydantic
 import torch
 from torch import Tensor, nn
 
-from defend.attacks.geometry import check_eps
-from defend.audit.cascade import Effort
-from defend.audit.evaluate import DEFAULT_EPS
+from defend import plugins
+from defend.attacks.transfer import transfer
+from defend.audit.plans import Effort
 from defend.audit.statistics import holm, mcnemar
-from defend.audit.transfer import transfer
-from defend.backends.device import choose_device
-from defend.commands.evaluate import ModelChoice, relative
-from defend.commands.output import measure, save, show
-from defend.data.examples import Batch, spread
+from defend.backends.backend import Backend
+from defend.commands.output import FILES, save, show
+from defend.commands.subject import Measurement, ModelChoice, relative
+from defend.data.sources import data_name
 from defend.errors import require
-from defend.models import factories
-from defend.recipe.inputs import digest, file_digest, test_set
-from defend.recipe.job import Evaluation, data_name
-from defend.reporting.record import Record, with_hits
+from defend.recipe.job import Evaluation
+from defend.recipe.testing import ReadingChoice, test_sets
+from defend.reporting.record import Record, with_verdicts
 from defend.storage import checkpoint
-from defend.storage.checkpoint import Card
+from defend.storage.card import Card
 from defend.storage.files import read_json, write_json
 from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
+from defend.storage.identity import Identity, file_digest
+from defend.threats.budgets import Budget, described, threat_of, usual_budget, widest
 
 _MOST_MODELS = 100
 
@@ -59,27 +60,39 @@ def _stored(source: str) -> Iterator[tuple[Path | None, Record]]:
             yield file.resolve(), read_json(beside) if beside.exists() else named
 
 
+def _trusted(source: str, name: str, trusted: Sequence[str]) -> str:
+    """The factory that the user gave for `name`: that very one, or else one that has moved."""
+    same = [own for own in trusted if plugins.absolute(own) == plugins.absolute(name)]
+    named = same[:1] or [own for own in trusted if Path(own).name == Path(name).name]
+    require(named, f"{source} needs the code {name!r}. If you trust it, give it as --factory.")
+    require(len(named) == 1, f"{source} needs {name!r}, which could be {' or '.join(named)}.")
+    return named[0]
+
+
 def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str]) -> _Entry:
+    """The model as it was last evaluated: by the same code, in the same bounds."""
     card = file and checkpoint.card_in(checkpoint.locate(file))
     made = stored.get("model", {})
-    name = card.model.name if card else str(made.get("name", ""))
-    if factories.is_factory(name) and name != source:
-        # By its last part, since the file may have moved.
-        named = [own for own in trusted if Path(own).name == Path(name).name]
-        require(named, f"{source} needs the code {name!r}. If you trust it, give it as --factory.")
-        name = named[0]
+    name = str(made.get("name") or (card and card.model.name) or "")
+    if plugins.is_plugin(name) and name != source:
+        name = _trusted(source, name, trusted)
     if checkpoint.is_code(name):
-        model, card = checkpoint.read(
-            name, file, *(None if card else made.get(k) for k in ("mean", "std"))
-        )
+        mean, std = (None if card else made.get(key) for key in ("mean", "std"))
+        model, card = checkpoint.read_trained(name, file, mean, std)
     else:
         model, card = checkpoint.read(file or source)
     recipe = file and file.with_name("recipe.json")
-    settings = (
-        read_json(recipe) | {"seed": None} if recipe and recipe.exists() else str(file or name)
+    settings = read_json(recipe) | {"seed": None} if recipe and recipe.exists() else str(file)
+    bounds, how = stored.get("bounds", card.bounds), stored.get("reading", {})
+    reading = pydantic.TypeAdapter(ReadingChoice).validate_python(how)
+    card = replace(
+        card,
+        data=card.data or stored.get("data"),
+        bounds=bounds,
+        reading=reading.over(card.reading),
     )
-    card = replace(card, data=card.data or stored.get("data"))
-    return _Entry(model, card, file, stored, json.dumps(settings), Path(source).resolve().name)
+    family = json.dumps([settings, card.model.name, card.model.mean, card.model.std])
+    return _Entry(model, card, file, stored, family, Path(source).resolve().name)
 
 
 def _names(entries: list[_Entry]) -> list[str]:
@@ -94,35 +107,15 @@ def _names(entries: list[_Entry]) -> list[str]:
     return [names[entry.family] for entry in entries]
 
 
-def _common_sets(entries: list[_Entry], data: str | None) -> tuple[str, list[Batch]]:
-    """The same test images for every model, none of which any of them was trained on."""
-    data = data or next((entry.card.data for entry in entries if entry.card.data), None)
-    data = data and data_name(data)
-    held_out = any(entry.card.held_out and entry.card.data == data for entry in entries)
-    sets: dict[object, Batch] = {}
-    keys = [(e.card.model.shape or id(e), e.card.bounds, e.card.classes) for e in entries]
-    for key, entry in zip(keys, entries, strict=True):
-        if key not in sets:
-            card = replace(entry.card, data=data, held_out=held_out)
-            _, sets[key] = test_set(entry.model, card, data)
-    require(
-        len({digest(test) for test in sets.values()}) == len({key[1:] for key in keys}) == 1,
-        "These models do not take the same inputs and classes, so they cannot be compared.",
-    )
-    return str(data), [sets[key] for key in keys]
-
-
-def _record(entry: _Entry, test: Batch, how: Evaluation, out: Path) -> Record:
+def _record(entry: _Entry, wanted: Measurement, out: Path) -> Record:
     """The stored evaluation if it was made in just this way; otherwise a new one."""
+    if entry.stored.get("identity") == (key := wanted.key):
+        return entry.stored | {"measured_again": False}
+    kept = out / "measured" / f"{key}.json"
+    if (measured := wanted.stored([kept])) is None:
+        write_json(kept, measured := wanted.take())
     weights = entry.file and file_digest(entry.file)
-    wanted = asdict(how) | {"test_sha256": digest(test), "weights_sha256": weights}
-    kept = out / "measured" / f"{weights}.json"
-    for stored in entry.stored, read_json(kept) if weights and kept.exists() else {}:
-        if all(stored.get(key) == value for key, value in wanted.items()):
-            return entry.stored | stored | {"measured_again": stored is not entry.stored}
-    measured = measure(entry.model, test, how, entry.card.bounds) | {"weights_sha256": weights}
-    write_json(kept, measured)
-    return entry.stored | measured | {"measured_again": True}
+    return entry.stored | measured | {"weights_sha256": weights, "measured_again": True}
 
 
 def _differences(survived: Tensor) -> list[Record]:
@@ -139,50 +132,67 @@ def compare(
     sources: Sequence[str],
     trusted: Sequence[str],
     data: str | None,
-    eps: float | None,
+    reading: ReadingChoice,
+    eps: Budget,
     n: int | None,
     effort: Effort | None,
     out: Path | None,
     device: str | None,
 ) -> None:
     """By default on the first model's test data, at the largest ε that any was trained for."""
-    found = {
-        file or source: (source, file, run) for source in sources for file, run in _stored(source)
-    }
+    found = [(source, file, run) for source in sources for file, run in _stored(source)]
     require(len(found) <= _MOST_MODELS, f"Give at most {_MOST_MODELS} models, not {len(found)}.")
-    entries = [_entry(*each, trusted) for each in found.values()]
-    for entry in entries:
-        entry.model.to(choose_device(device))
-    data, tests = _common_sets(entries, data)
-    bounds, y = entries[0].card.bounds, tests[0][1]
+    opened = (_entry(*each, trusted) for each in found)
+    entries = list({(entry.file, entry.family): entry for entry in opened}.values())
+    models = [
+        (
+            e.model.to(Backend.choose(device).device),
+            replace(e.card, reading=reading.over(e.card.reading)),
+        )
+        for e in entries
+    ]
+    data, sets = test_sets(models, data and data_name(data))
+    test, bounds = sets[0][0], sets[0][1].bounds
+    require(
+        len({(own.digest, of.bounds, of.classes) for own, of in sets}) == 1,
+        "These models do not take the same inputs and classes, so they cannot be compared.",
+    )
     if eps is None:
-        eps = max(entry.stored.get("eps") or entry.card.eps or DEFAULT_EPS for entry in entries)
-    check_eps(eps, bounds)
+        own = [e.stored.get("threat") or e.stored.get("eps") or e.card.eps for e in entries]
+        eps = widest(filter(None, own)) if any(own) else usual_budget(bounds)
+    threat = threat_of(eps, bounds)
     n = mode(entry.stored.get("n", Evaluation.n) for entry in entries) if n is None else n
     effort = effort or mode(entry.stored.get("effort", Evaluation.effort) for entry in entries)
-    how = Evaluation(eps, min(n, len(y)), effort)
-    models = [file_digest(e.file) if e.file else e.card.model.name for e in entries]
-    settings = {"models": models, "test": digest(tests[0]), **asdict(how)}
-    out = out or default_folder("compare", settings)
-    with claim(out, {"comparison": settings}):
+    how = Evaluation(threat.spec, min(n, len(test)), effort)
+    wanted = [
+        Measurement(e.model, of, own, how) for e, (own, of) in zip(entries, sets, strict=True)
+    ]
+    names = [file_digest(e.file) if e.file else e.card.model.name for e in entries]
+    facts = {"models": names, "test": test.digest, **asdict(how)}
+    parts = {"comparison": Identity(facts, frozenset(["epsilons"]))}
+    out = out or default_folder("compare", parts)
+    with claim(out, parts, FILES):
         runs: list[Record] = [
             {"seed": None, "train_seconds": None}
-            | _record(entry, test, how, out)
+            | _record(entry, measurement, out)
             | {"name": name, "data": data, "checkpoint": relative(entry.file, out)}
-            for entry, name, test in zip(entries, _names(entries), tests, strict=True)
+            for entry, name, measurement in zip(entries, _names(entries), wanted, strict=True)
         ]
-        rows = spread(len(y), how.n)
-        inputs = [x[rows] for x, _ in tests]
-        right = transfer([entry.model for entry in entries], inputs, y[rows], eps, bounds)
+        rows = torch.tensor(runs[0]["images"]["index"])
+        inputs, y = [own.inputs(rows) for own, _ in sets], test.labels
+        right = transfer([entry.model for entry in entries], inputs, y[rows], threat)
         # An example from another model is an attack too, so its hits count.
-        runs = [with_hits(run, "transfer", ~right[:, i].all(0)) for i, run in enumerate(runs)]
+        runs = [
+            with_verdicts(run, "transfer", right[:, i].amin(0).tolist())
+            for i, run in enumerate(runs)
+        ]
         order = sorted(
             range(len(runs)),
             key=lambda i: (-runs[i]["robust_accuracy"], -runs[i]["clean_accuracy"]),
         )
         runs = [runs[i] for i in order]
         survived = torch.tensor([[not by for by in run["images"]["broken_by"]] for run in runs])
-        matrix = right[order][:, order].double().mean(2).tolist()
+        matrix = right[order][:, order].amin(2).double().mean(2).tolist()
         comparison = {"transfer": matrix, "differences": _differences(survived)}
-        description = f"Every model on the same {how.n} images, at ε = {eps:.4g}."
+        description = f"Every model on the same {how.n} images, at ε = {described(threat.spec)}."
         show(out, save(out, "Comparison", description, runs, comparison=comparison))

@@ -2,33 +2,26 @@
 
 from pathlib import Path
 
-from torch import nn
-
-from defend.attacks.geometry import Bounds
-from defend.audit.evaluate import evaluate
 from defend.backends import ranks
-from defend.data.examples import Batch
-from defend.recipe.inputs import digest
-from defend.recipe.job import Evaluation
 from defend.reporting import page, terminal
-from defend.reporting.record import Record, record_of
+from defend.reporting.record import Record
 from defend.reporting.tracking import sync_hint
-from defend.storage.files import write_json
-from defend.storage.folder import REPORT, RESULTS
+from defend.storage.files import as_json
+from defend.storage.folder import REPORT, RESULTS, publish
+
+FILES = (RESULTS, REPORT, *page.FIGURE_FILES)  # all that `save` may write
 
 
-def measure(model: nn.Module, data: Batch, how: Evaluation, bounds: Bounds) -> Record:
-    report = evaluate(
-        model, data, how.eps, n=how.n, effort=how.effort, bounds=bounds, progress=True
-    )
-    return {"test_sha256": digest(data)} | record_of(report)
+def _publish(out: Path, results: Record) -> None:
+    publish(out, {RESULTS: as_json(results)})
+    html, figures = page.render(results)
+    publish(out, {REPORT: html, **figures})
 
 
 def save(out: Path, title: str, description: str, runs: list[Record], **more: object) -> Record:
     """`more` holds a reproduction's claims and departures, or a comparison."""
     results = {"title": title, "description": description, "runs": runs, **more}
-    ranks.from_first(write_json, out / RESULTS, results)
-    ranks.from_first(page.write_report, out / REPORT, results)
+    ranks.from_first(_publish, out, results)
     return results
 
 

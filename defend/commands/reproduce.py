@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from defend.backends import ranks
 from defend.backends.progress import progress_bar
 from defend.commands.output import save, show
 from defend.commands.train import Experiment, opened
+from defend.data.splits import sample
 from defend.papers.claims import Claim
 from defend.papers.measures import MEASURES, Figures, Subject
 from defend.recipe.job import Job, label
@@ -18,7 +21,8 @@ from defend.reporting import terminal
 from defend.reporting.record import Record, finite
 from defend.reporting.tracking import tracked
 from defend.storage.files import read_json, write_json
-from defend.training.loop import fit
+from defend.storage.identity import digest
+from defend.training.loop import Extras, train
 
 _TRIAL_STEPS = 4
 
@@ -26,33 +30,37 @@ _TRIAL_STEPS = 4
 def _seconds(experiment: Experiment, job: Job) -> float:
     """How long the job's training takes here, from a few steps on a model that is thrown away."""
     inputs, size = experiment.inputs[job.label], job.train.batch_size
-    (x, y), _ = inputs.training()
-    few = x[: _TRIAL_STEPS * size], y[: _TRIAL_STEPS * size]
-    settings = asdict(replace(job.train, epochs=2, select=None, learning_rate=0.0))
-    model, device = inputs.build(fresh=True), experiment.device
-    history = fit(model, few, job.objective, seed=0, device=device, progress=False, **settings)
-    return history.epochs[-1].seconds * job.train.epochs * len(x) / len(few[0])
+    few = inputs.train.part(sample(len(inputs.train), _TRIAL_STEPS * size))
+    plan = replace(job.train, epochs=2, select=None, learning_rate=0.0)
+    extras = Extras(seed=0, device=experiment.backend.device, progress=False)
+    history = train(inputs.build(fresh=True), few, job.objective, plan, extras)
+    return history.epochs[-1].seconds * job.train.epochs * len(inputs.train) / len(few)
 
 
 def _forecast(experiment: Experiment, jobs: Sequence[Job]) -> list[tuple[str, int, float]]:
     """Each variant with work left: how many models, and the seconds for one."""
-    left = [job for job in jobs if not ranks.from_first(experiment.finished, job)]
+    left = [job for job in jobs if not experiment.trained(job)]
     return [
         (name, sum(other.name == name for other in left), _seconds(experiment, job))
         for name, job in {job.name: job for job in left}.items()
     ]
 
 
-def _figures(experiment: Experiment, run: Record, measure: Table, source: str | None) -> Figures:
+def _figures(experiment: Experiment, run: Record, measure: Table, maker: Record | None) -> Figures:
     """One measure of one model, taken once and then kept beside the model."""
     own = label(run["name"], run["seed"])
-    path, key = experiment.out / own / "measures.json", repr(measure | {"source": source})
+    path, key = (
+        experiment.out / own / "measures.json",
+        digest([measure, run["identity"], maker and maker["identity"]]),
+    )
     kept = read_json(path) if path.exists() else {}
     if key not in kept:
         inputs, model = experiment.inputs[own], experiment.model(own)
-        maker = experiment.model(label(source, run["seed"])) if source else model
-        mean_image = inputs.training()[0][0].mean(0)
-        subject = Subject(model, maker, *inputs.test(), mean_image, run["robust_accuracy"])
+        source = experiment.model(label(maker["name"], maker["seed"])) if maker else model
+        mean_image = torch.stack([x.sum(0) for x in inputs.train.chunks()]).sum(0) / len(
+            inputs.train
+        )
+        subject = Subject(model, source, *inputs.test.tensors(), mean_image, run["robust_accuracy"])
         options = dict(measure)
         figures = MEASURES[options.pop("name")](subject, **options)
         kept[key] = {name: finite(value) for name, value in figures.items()}
@@ -65,16 +73,17 @@ def _judged(experiment: Experiment, claim: Claim, runs: list[Record]) -> Record:
     finished, seeds = {(run["name"], run["seed"]): run for run in runs}, []
     for (name, seed), run in finished.items():
         if name == claim.variant and all((other, seed) in finished for other in claim.variants):
-            figures = _figures(experiment, run, claim.measure, claim.source)
+            maker = finished.get((claim.source, seed))
+            figures = _figures(experiment, run, claim.measure, maker)
             if other := claim.minus or claim.over:
-                theirs = _figures(experiment, finished[other, seed], claim.measure, claim.source)
+                theirs = _figures(experiment, finished[other, seed], claim.measure, maker)
                 figures = claim.relative(figures, theirs)
             seeds.append(figures)
     return claim.judged(seeds)
 
 
 def _conclude(experiment: Experiment, recipe: Recipe) -> None:
-    runs, claims = list(filter(None, map(experiment.finished, recipe.jobs))), []
+    runs, claims = [experiment.run(job) for job in recipe.jobs if experiment.trained(job)], []
     with progress_bar("claims", len(recipe.claims)) as bar:
         for claim in recipe.claims:
             claims.append(_judged(experiment, claim, runs))

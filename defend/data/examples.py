@@ -1,150 +1,132 @@
 """One view of what users pass as data: a pair of tensors, a `Dataset` or a `DataLoader`."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from defend.backends.checks import check_inputs, check_labels
+from defend.data import loaders
+from defend.data.held import Batch, Held
+from defend.data.loaders import Stream
+from defend.data.splits import sample
+from defend.data.tensors import as_inputs, as_labels, pair
 from defend.errors import DefendError, require
 
-Batch = tuple[Tensor, Tensor]
-Data = Batch | Dataset[Any] | DataLoader[Any]
-_MOST_HELD = 2 << 30  # bytes; a larger `Dataset` is read again in each pass
-
-
-def spread(total: int, count: int) -> Tensor:
-    """`count` evenly spread indices below `total`, or all of them."""
-    count = min(count, total)
-    return torch.arange(count, device="cpu") * total // count
+Data = tuple[Any, Any] | Dataset[Any] | DataLoader[Any] | Held
+_SAMPLE = 512  # digits, or as many values in larger inputs
 
 
 @dataclass(frozen=True)
 class Examples:
     """Checked, labelled inputs: held as tensors where that is the same thing, else streamed."""
 
-    source: Data
-    labels: Tensor
-    sample: Tensor  # a few of the inputs
+    source: Held | Stream
+    labels: Tensor  # class numbers, on the CPU
+    sample: Tensor  # up to a few hundred of the inputs
+    extremes: Tensor  # two rows: the least and the greatest value of each feature
+    soft: bool  # whether batches may have rows of probabilities as their labels
+    places: Tensor | None = None  # each example's index in the user's data set, under a sampler
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def to(self, device: torch.device) -> "Examples":
         """Held on `device`, if it fits there with room to spare."""
-        if not isinstance(self.source, tuple) or self.source[0].nbytes > _MOST_HELD:
+        if not isinstance(self.source, Held) or self.source.values.nbytes > loaders.MOST_HELD:
             return self
-        x, y = self.source
-        return Examples((x.to(device), y.to(device)), self.labels, self.sample)
+        return replace(self, source=self.source.to(device))
 
     def batches(self, size: int, *, shuffle: bool = False) -> Iterator[Batch]:
         """Batches of `size`. A last single example joins the one before, for batch norm's sake."""
         sizes = [size] * (len(self) // size) + [len(self) % size] * (len(self) % size > 0)
         if len(sizes) > 1 and sizes[-1] == 1 < size:
             sizes[-2:] = [size + 1]
-        if not isinstance(self.source, tuple):
-            yield from _regrouped(_stream(self.source, shuffle=shuffle), sizes)
+        held = self.source
+        if not isinstance(held, Held):
+            stream = loaders.batches(held, shuffle=shuffle, soft=self.soft)
+            yield from loaders.regrouped(stream, sizes)
             return
-        x, y = self.source
-        if shuffle:
-            for rows in torch.randperm(len(x), device=x.device).split(sizes):
-                yield x.index_select(0, rows), y.index_select(0, rows)
-        else:
-            yield from zip(x.split(sizes), y.split(sizes), strict=True)
+        order = torch.randperm if shuffle else torch.arange
+        for rows in order(len(held), device=held.values.device).split(sizes):
+            yield held.inputs(rows), held.labels.index_select(0, rows)
 
     def steps(self, size: int) -> int:
         """How many batches `batches(size)` gives."""
         return max(1, len(self) // size + (len(self) % size > 1))
 
     def take(self, count: int) -> Batch:
-        """`count` evenly spread examples."""
+        """A fair sample of `count` examples."""
         chosen = torch.zeros(len(self), dtype=torch.bool, device="cpu")
-        chosen[spread(len(self), count)] = True
+        chosen[sample(len(self), count)] = True
         parts, start = [], 0
         for x, y in self.batches(1024):
             rows, start = chosen[start : start + len(x)], start + len(x)
             parts.append((x[rows], y[rows]))
-        return joined(parts)
+        return loaders.joined(parts)
+
+    def digest(self) -> str | None:
+        with torch.random.fork_rng([]):
+            source = self.source
+            return source.digest if isinstance(source, Held) else loaders.digest(source)
 
 
-def joined(parts: list[Batch]) -> Batch:
-    return torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts])
+def _class_numbers(y: Tensor) -> Tensor:
+    return (y if y.dim() == 1 else y.argmax(1)).cpu()
 
 
-def _regrouped(stream: Iterable[Batch], sizes: list[int]) -> Iterator[Batch]:
-    parts: list[Batch] = []
-    batches, waiting = iter(stream), 0
-    for size in sizes:
-        while waiting < size:
-            batch = next(batches, None)
-            if batch is None:
-                raise DefendError("The data gave fewer examples on this pass than on the first.")
-            parts.append(batch)
-            waiting += len(batch[0])
-        x, y = parts[0] if len(parts) == 1 else joined(parts)
-        yield x[:size], y[:size].long()
-        parts, waiting = [(x[size:], y[size:])], waiting - size
+def _held(data: Data, soft: bool) -> Held | Stream:
+    if isinstance(data, Held):
+        return data
+    if type(data) is TensorDataset:
+        data = pair(data.tensors)
+    if isinstance(data, Dataset | DataLoader):
+        if (fixed := loaders.fixed_dataset(data)) is None:
+            return data
+        data = loaders.joined(list(loaders.batches(fixed, soft=soft)))
+    x = as_inputs(pair(data)[0])
+    return Held(x, as_labels(pair(data)[1], len(x), soft=soft).to(x.device))
 
 
-def _pair(batch: Any) -> Batch:
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    require(is_pair, "Data must be an (x, y) pair, or a Dataset or DataLoader of such pairs.")
-    return batch[0], batch[1]
+def _widened(extremes: Tensor | None, x: Tensor) -> Tensor:
+    ends = torch.stack([x.amin(0), x.amax(0)])
+    require(
+        extremes is None or extremes.shape == ends.shape,
+        "The data must give inputs of one shape.",
+    )
+    return ends if extremes is None else _widened(None, torch.cat([extremes, ends]))
 
 
-def _stream(data: Dataset[Any] | DataLoader[Any], *, shuffle: bool = False) -> Iterator[Batch]:
-    if not isinstance(data, DataLoader):
-        data = DataLoader(data, 256, shuffle=shuffle and not isinstance(data, IterableDataset))
-    return map(_pair, data)
+def examples(data: Data, *, training: bool = False) -> Examples:
+    """Read and check all of `data`, in one pass.
 
-
-def _fixed_dataset(data: Dataset[Any] | DataLoader[Any]) -> Dataset[Any] | None:
-    """The data set to read once, unless that would lose a sampler or freeze an augmentation."""
-    if isinstance(data, DataLoader):
-        sampler = data.sampler
-        whole = type(sampler) is SequentialSampler or (
-            type(sampler) is RandomSampler and not sampler.replacement
-        )
-        plain = whole and data.batch_size and data.collate_fn is default_collate
-        if not plain or len(sampler) != len(data.dataset):  # type: ignore[arg-type]
-            return None
-        data = data.dataset
-    if isinstance(data, IterableDataset):
-        return None
-    count = len(data)  # type: ignore[arg-type]
-    require(count, "The data is empty.")
-    rows = spread(count, 64).tolist()
-    try:
-        first, again = (_pair(default_collate([data[i] for i in rows]))[0] for _ in range(2))
-    except (TypeError, RuntimeError) as error:
-        raise DefendError(f"The data set must give tensors of one shape: {error}") from error
-    check_inputs(first, None)
-    return data if first.equal(again) and first[0].nbytes * count <= _MOST_HELD else None
-
-
-def examples(data: Data, bounds: tuple[float, float] | None) -> Examples:
-    """Check all of `data`, in one pass."""
+    For `training`, labels may be soft and a sampler draws anew in each epoch. Otherwise every
+    pass gives the same examples in the same order.
+    """
     with torch.random.fork_rng([]):
-        if type(data) is TensorDataset:
-            data = _pair(data.tensors)
-        if isinstance(data, Dataset | DataLoader) and (fixed := _fixed_dataset(data)) is not None:
-            data = joined(list(_stream(fixed)))
-        labels = []
-        for x, y in _stream(data) if isinstance(data, Dataset | DataLoader) else [_pair(data)]:
-            check_inputs(x, bounds)
-            check_labels(y, len(x), None)
-            labels.append(y.to("cpu", torch.int64, copy=True))
-    require(labels, "The data is empty.")
-    source = data if isinstance(data, Dataset | DataLoader) else (x.detach(), y.to(x.device).long())
-    return Examples(source, torch.cat(labels), x.detach()[spread(len(x), 4)])
+        source = _held(data, training)
+        if isinstance(source, Held):
+            count = max(4, min(_SAMPLE, _SAMPLE * 784 // source.values[0].numel()))
+            few = source.inputs(sample(len(source), count).to(source.values.device))
+            extremes = reduce(_widened, source.chunks(), _widened(None, few))
+            return Examples(source, _class_numbers(source.labels), few, extremes, training)
+        source, drawn = (source, None) if training else loaders.in_order(source)
+        # Small tensors kept between large freed ones would pin the heap, and memory would grow.
+        labels, ends = array("q"), None
+        for x, y in loaders.batches(source):
+            few = x[:_SAMPLE].clone() if ends is None else few
+            ends = _widened(ends, x)
+            labels.extend(y.tolist())
+    if ends is None:
+        raise DefendError("The data is empty.")
+    # A collate function may drop or add examples, and then the indices name none of them.
+    is_place = (
+        drawn and len(drawn) == len(labels) and isinstance(drawn[0], int | np.integer | Tensor)
+    )
+    places = torch.from_numpy(np.array(drawn, np.int64)) if is_place else None
+    return Examples(source, torch.from_numpy(np.array(labels)), few, ends, training, places)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from defend.data import idx
-from defend.data.arrays import Raw
+from defend.data.reading import Raw
 from defend.errors import DefendError
 
 # Each name's class in torchvision, which is also its folder under the data root.
@@ -77,7 +77,7 @@ def cifar10(split: str) -> Raw:
         files = "the files of cifar-10-python.tar.gz"
         _download("cifar10", "CIFAR10", "*/*", data_root() / kind.base_folder, files)
         data = kind(data_root(), train=split == "train")
-    return data.data, np.array(data.targets)
+    return Raw(data.data, np.array(data.targets))
 
 
 def synthetic(features: int, split: str) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """NumPy's .npz archives. Nothing in them is unpickled."""
 
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from defend.data.arrays import Array, Raw, check_size
+from defend.data.arrays import check_size
+from defend.data.reading import SPLIT_WORDS, Array, Raw
 from defend.errors import DefendError, require, unreadable
 
-_INPUTS = ("x", "images", "data", "features", "inputs", "arr_0")
-_LABELS = ("y", "labels", "target", "targets", "arr_1")
+_INPUTS = ("x", "image", "img", "data", "feature", "input", "sample", "arr0")
+_LABELS = ("y", "label", "lbl", "target", "class", "arr1")
 
 
 @contextmanager
@@ -27,14 +29,22 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _members(archive: zipfile.ZipFile, split: str | None) -> list[str] | None:
-    """The inputs and labels, named `x_test` or `test_x` in an archive that has splits."""
-    present = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-    forms = [f"{{}}_{split}", f"{split}_{{}}"] if split else ["{}"]
-    found = [
-        [present[key] for word in words for form in forms if (key := form.format(word)) in present]
-        for words in (_INPUTS, _LABELS)
-    ]
-    return [names[0] for names in found] if all(found) else None
+    """The inputs and labels: `x`, or in an archive with splits `x_test`, `testX`, `test-images`."""
+    present = {re.sub(r"\.npy$|[^a-z0-9]", "", name.lower()): name for name in archive.namelist()}
+    for mark in SPLIT_WORDS[split] if split else [""]:
+        found = [
+            [
+                present[key]
+                for word in words
+                for spelt in (word, f"{word}s", f"{word}es")
+                for key in (spelt + mark, mark + spelt)
+                if key in present
+            ]
+            for words in (_INPUTS, _LABELS)
+        ]
+        if all(found):
+            return [names[0] for names in found]
+    return None
 
 
 def _array(path: Path, archive: zipfile.ZipFile, name: str) -> Array:
@@ -60,4 +70,4 @@ def read(path: Path, split: str) -> Raw:
             raise DefendError(
                 f"{path} needs arrays named x and y, or x_{split} and y_{split}. It holds {held}."
             )
-        return _array(path, archive, names[0]), _array(path, archive, names[1])
+        return Raw(_array(path, archive, names[0]), _array(path, archive, names[1]))

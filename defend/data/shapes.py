@@ -1,11 +1,9 @@
 """Inputs in the shape that a model takes."""
 
 import math
-from contextlib import suppress
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from defend.backends.checks import check_model
 from defend.errors import DefendError
 from defend.models.architectures import Shape
 
@@ -23,14 +21,3 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
         red, green, blue = x[:, :1], x[:, 1:2], x[:, 2:]
         return green + 0.299 * (red - green) + 0.114 * (blue - green)  # ITU-R 601 luma
     raise DefendError(f"The model takes inputs of shape {shape}, but these have shape {own}.")
-
-
-def shape_for(model: nn.Module, x: Tensor) -> Shape:
-    """The first form of `x` that the model accepts, for one that does not say what it takes."""
-    own = tuple(x.shape[1:])
-    others = [(4 - own[0], *own[1:]), (math.prod(own),)] if len(own) == 3 else []
-    for shape in (own, *others):
-        with suppress(DefendError):
-            check_model(model, reshaped(x[:2], shape))
-            return shape
-    return own

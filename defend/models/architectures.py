@@ -176,3 +176,4 @@ ARCHITECTURES: dict[str, Callable[..., nn.Sequential]] = {
     build.__name__: build
     for build in (mlp, logistic, maxout, lenet, stacked, strided, madry, trades, tutorial)
 }
+ON_IMAGES = ARCHITECTURES.keys() - {"mlp", "logistic", "maxout"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from defend import plugins
 from defend.errors import DefendError, look_up
 from defend.models import factories
 from defend.models.architectures import ARCHITECTURES, Shape
@@ -24,9 +25,9 @@ class Blueprint:
 
     def build(self, *, pretrained: bool = False) -> nn.Module:
         """A model that takes raw pixels. Only timm has `pretrained` weights to give."""
-        if factories.is_factory(self.name):
+        if plugins.is_plugin(self.name):
             model = factories.from_factory(self.name, self.options)
-        elif self.name.startswith(factories.TIMM):
+        elif self.name.startswith(plugins.TIMM):
             model = factories.from_timm(self.name, self.shape, self.classes, pretrained=pretrained)
         else:
             model = self._built_in()

@@ -44,7 +44,7 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).reshape(-1))
 
     def forward(self, x: Tensor) -> Tensor:
-        shape = (-1, *[1] * (x.dim() - 2))
+        shape = [-1] + [1] * (x.dim() - 2)
         return (x - self.mean.view(shape)) / self.std.view(shape)
 
 
@@ -57,12 +57,15 @@ class Maxout(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # As one channels-last image, pooling is vectorised over units: three times `amax`'s speed.
-        image = x.reshape(1, len(x), self.pieces, -1).permute(0, 3, 1, 2)
-        return F.max_pool2d(image, (1, self.pieces)).permute(0, 2, 3, 1).reshape(len(x), -1)
+        image = x.reshape(1, x.shape[0], self.pieces, -1).permute(0, 3, 1, 2)
+        return F.max_pool2d(image, (1, self.pieces)).permute(0, 2, 3, 1).reshape(x.shape[0], -1)
 
 
 class TrainingOnly(nn.Sequential):
     """Layers that eval mode skips."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if self.training else input  # type: ignore[no-untyped-call]
+        if self.training:
+            for layer in self:
+                input = layer(input)
+        return input

@@ -11,14 +11,14 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from defend.attacks.classifier import attack_all, examine
 from defend.attacks.deepfool import Status, deepfool
-from defend.attacks.geometry import UNIT, length
 from defend.attacks.gradient import fgsm, pgd
-from defend.attacks.margins import soft_margin
-from defend.audit.sweep import perturbed
-from defend.data.examples import spread
+from defend.data.splits import sample
 from defend.errors import DefendError
+from defend.targets.margins import soft_margin
+from defend.targets.target import attack_all, examine
+from defend.threats.box import UNIT, Box
+from defend.threats.budgets import norm_named
 
 VALUE = "value"
 Figures = dict[str, float]
@@ -36,7 +36,7 @@ class Subject:
 
 def _answers(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
     """Where the model is right, and its confidence in each answer."""
-    with examine(model, x, None) as net:
+    with examine(model, x, Box()) as net:
 
         def answer(x: Tensor, y: Tensor) -> list[Tensor]:
             logits = net.logits(x)
@@ -59,7 +59,7 @@ def _signs(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
     def saturating(logits: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(logits.float(), y, reduction="none")
 
-    with examine(model, x, None) as net:
+    with examine(model, x, Box()) as net:
         losses = saturating, soft_margin
         return attack_all(net, x, y, lambda x, y: [net.gradient(x, j, y)[1].sign() for j in losses])
 
@@ -87,7 +87,7 @@ def under_fgsm(
     clean, (papers, exact) = _right(s.model, s.x, s.y), _signs(s.source, s.x, s.y)
 
     def measure(direction: Tensor, clip: bool) -> float:
-        attacked = perturbed(s.x, direction, eps, UNIT if clip else None)
+        attacked = Box.of(UNIT if clip else None).clip(s.x.add(direction, alpha=eps))
         right, confidence = _answers(s.model, attacked, s.y)
         shown = {
             "accuracy": clean & right,
@@ -109,8 +109,8 @@ def under_pgd(
     restarts: int = 1,
     n: int = 2000,
 ) -> Figures:
-    """Accuracy on `n` evenly spread images."""
-    x, y = (t[spread(len(s.x), n)] for t in (s.x, s.y))
+    """Accuracy on a random sample of `n` images."""
+    x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
     attacked = pgd(s.model, x, y, eps, steps=steps, step_size=step_size, restarts=restarts)
     return {VALUE: _mean(_right(s.model, x, y) & _right(s.model, attacked, y))}
 
@@ -125,7 +125,7 @@ def papers_deepfool(model: nn.Module, x: Tensor, norm: float = 2) -> Tensor:
 
 def _least_eps(model: nn.Module, x: Tensor, y: Tensor, direction: Tensor) -> float:
     """The least ε, to 0.001, at which a step along `direction` misclassifies 90%; or else NaN."""
-    rows = spread(len(x), 2000)
+    rows = sample(len(x), 2000)
     x, y, direction = x[rows], y[rows], direction[rows]
     low, high = 0.0, 2.0
     while high - low > 0.001:
@@ -144,10 +144,11 @@ def rho(
     s: Subject, attack: Literal["deepfool", "fgsm"] = "deepfool", norm: float = 2, n: int = 2000
 ) -> Figures:
     """The mean of ‖r‖/‖x‖, where x is less the mean image, as DeepFool's authors had it."""
-    x, y = (t[spread(len(s.x), n)] for t in (s.x, s.y))
+    x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
+    length = norm_named(norm)(1).length
 
     def ratio(change: Tensor, images: Tensor) -> float:
-        return float((length(change, norm) / length(images, norm)).nanmean())
+        return float((length(change) / length(images)).nanmean())
 
     if attack == "deepfool":
         change = papers_deepfool(s.model, x, norm)
@@ -179,7 +180,7 @@ def activation_shift(s: Subject, eps: float = 0.05, relative: bool = False) -> F
 def hyperplane_ratio(s: Subject) -> Figures:
     """DeepFool's distance, less its 2% overshoot, over |w·x + b|/‖w‖₂, on the worst point."""
     w, activation = _hyperplane(s.model)
-    found = length(papers_deepfool(s.model, s.x), 2) / 1.02
+    found = papers_deepfool(s.model, s.x).flatten(1).norm(dim=1) / 1.02
     return _furthest_from(found * w.norm() / activation(s.x).abs(), 1)
 
 

@@ -1,37 +1,20 @@
 """One model to train and evaluate: a recipe's variant, with one seed."""
 
-import math
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
-from defend.attacks.geometry import UNIT, Bounds
-from defend.audit.cascade import Effort
-from defend.audit.evaluate import DEFAULT_EPS
-from defend.data.named import is_named
+from defend.audit.plans import Effort
 from defend.errors import require
 from defend.recipe.tables import Table
+from defend.recipe.testing import ReadingChoice
+from defend.threats.box import UNIT, Bounds
+from defend.threats.budgets import Budget, threat_of, usual_budget
 from defend.training.objectives import OBJECTIVES, Objective
 from defend.training.settings import Settings
 
 
-def data_name(source: str) -> str:
-    """A built-in name as it is; a path made absolute, so that it means one thing everywhere."""
-    path = Path(source).expanduser()
-    if not is_named(source) and path.exists():
-        return str(path.resolve())
-    return source.lower() if is_named(source.lower()) else source
-
-
-def check_bounds(bounds: Bounds) -> None:
-    require(
-        bounds is None or -math.inf < bounds[0] < bounds[1] < math.inf,
-        f"bounds must be a finite low and high, or none; not {bounds}.",
-    )
-
-
 @dataclass(frozen=True)
-class DataChoice:
+class DataChoice(ReadingChoice):
     name: str = "mnist"
     test: str | None = None
     validation: int | None = None  # training examples that are held out
@@ -41,7 +24,6 @@ class DataChoice:
     attack: Literal["deepfool", "fgsm"] | None = None  # train on one fixed perturbed copy
 
     def __post_init__(self) -> None:
-        check_bounds(self.bounds)
         require((self.validation or 0) >= 0, "data.validation must be at least 0.")
         require(
             self.classes is None or 2 <= len(self.classes) == len(set(self.classes)),
@@ -66,9 +48,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Evaluation:
-    eps: float | None = None
+    eps: Budget = None
     n: int = 1000
     effort: Effort = "default"
+    epsilons: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         require(self.n >= 1, f"n must be at least 1, not {self.n}.")
@@ -95,11 +78,13 @@ class Job:
         return label(self.name, self.seed)
 
     @property
-    def eps(self) -> float:
+    def eps(self) -> Budget:
         """The budget to evaluate at."""
-        return (
-            (self.objective.eps or DEFAULT_EPS) if self.evaluate.eps is None else self.evaluate.eps
-        )
+        eps = self.evaluate.eps
+        if eps is None:
+            trained = self.objective.threat()
+            eps = trained if trained.size else usual_budget(self.data.bounds)
+        return threat_of(eps, self.data.bounds).spec
 
     def resolved(self) -> Table:
         """Every setting, defaults included, under the keys that a recipe uses."""

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from defend import catalog
-from defend.attacks.geometry import check_eps
+from defend import catalog, plugins
+from defend.data.sources import data_name
 from defend.errors import DefendError, require, unknown
-from defend.models import factories
 from defend.models.architectures import ARCHITECTURES
 from defend.papers.claims import Claim
 from defend.papers.measures import MEASURES
 from defend.recipe import tables
-from defend.recipe.job import DataChoice, Evaluation, Job, Origin, data_name, label
+from defend.recipe.job import DataChoice, Evaluation, Job, Origin, label
 from defend.recipe.tables import Table, checked, choice
+from defend.threats.budgets import sweep_sizes, threat_of
 from defend.training.objectives import OBJECTIVES
 from defend.training.settings import Settings
 
@@ -63,9 +63,9 @@ def _model(table: Table) -> tuple[str, Table, Origin]:
     if ":" not in name:
         return *choice(rest, "model", ARCHITECTURES, skip=2), origin
     del rest["name"]
-    for key in () if factories.is_factory(name) else rest:
+    for key in () if plugins.is_plugin(name) else rest:
         raise unknown("key", f"model.{key}", (f"model.{known}" for known in common))
-    return factories.absolute(name), rest, origin
+    return plugins.absolute(name), rest, origin
 
 
 def _jobs(name: str, table: Table) -> list[Job]:
@@ -76,7 +76,6 @@ def _jobs(name: str, table: Table) -> list[Job]:
         f"seeds must list different numbers from 0 up, not {list(seeds)}.",
     )
     data = DataChoice(**checked(layout.data, DataChoice, "data"))
-    data = replace(data, name=data_name(data.name), test=data.test and data_name(data.test))
     require("bounds" not in (layout.objective or {}), "Set data.bounds, not objective.bounds.")
     chosen = {"name": "goodfellow"} | (layout.objective or {})
     kind, arguments = choice(chosen, "objective", OBJECTIVES)
@@ -87,7 +86,7 @@ def _jobs(name: str, table: Table) -> list[Job]:
     require(data.validation != 0 or not train.select, "train.select needs data.validation above 0.")
     model = _model(layout.model or {})
     jobs = [Job(name, seed, data, *model, objective, train, evaluate) for seed in seeds]
-    check_eps(jobs[0].eps, data.bounds)
+    sweep_sizes(threat_of(jobs[0].eps, data.bounds), evaluate.epsilons)
     return jobs
 
 
@@ -116,16 +115,30 @@ def _claim(table: Table, variants: set[str]) -> Claim:
     return replace(claim, measure={"name": name, **options})
 
 
+def _resolve_data(table: Table) -> None:
+    """Replace what the user typed for data by its `data_name`, also in the variants."""
+    data, variants = table.get("data"), table.get("variants")
+    for key in ("name", "test") if isinstance(data, dict) else ():
+        if isinstance(typed := table["data"].get(key), str):
+            table["data"][key] = data_name(typed)
+    for variant in variants.values() if isinstance(variants, dict) else ():
+        if isinstance(variant, dict):
+            _resolve_data(variant)
+
+
 def read_recipe(
     source: str, assignments: Sequence[str] = (), shipped: Mapping[str, Path] | None = None
 ) -> Recipe:
     """A shipped recipe or a TOML file. `KEY=VALUE` assignments win over it and its variants."""
     shipped = shipped or catalog.recipes()
-    path = shipped.get(source, Path(source).expanduser())
+    own = Path(source).expanduser()
+    path = own if own.is_file() else shipped.get(source, own)
     if not path.is_file():
         raise unknown("recipe or file", source, shipped)
     base, overrides = tables.read(path), tables.overrides(assignments)
     require(base, f"{path} is empty: it sets nothing.")
+    for typed in (base, overrides) if path == own else (overrides,):
+        _resolve_data(typed)
     whole = tables.merged(base, overrides)
     layout = _Layout(**checked(whole, _Layout, ""))
     jobs = (

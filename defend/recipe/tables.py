@@ -12,6 +12,8 @@ from typing import Any, get_args
 import pydantic
 
 from defend.errors import DefendError, look_up, require, unknown
+from defend.threats.box import Bounds, Box
+from defend.threats.budgets import as_threat
 
 Table = dict[str, Any]
 _CHOICES = ("data", "model", "objective", "measure")
@@ -58,6 +60,44 @@ def number(text: str, name: str) -> float:
         raise DefendError(f"{name} must be a number such as 0.3 or 8/255, not {text!r}.") from error
 
 
+def _numbers(value: Any, name: str) -> Any:
+    """A number, text that spells one, or lists of those."""
+    if isinstance(value, list | tuple):
+        return tuple(_numbers(item, name) for item in value)
+    require(isinstance(value, int | float | str), f"{name} must be a number, not {value!r}.")
+    return number(value, name) if isinstance(value, str) else float(value)
+
+
+def budget(value: Any, name: str) -> Any:
+    """`0.3`, `8/255`, `l2=2`, `linf=0.3,l2=2`, a table like that, or a list for the features."""
+    if isinstance(value, str) and "=" in value:
+        pairs = [part.partition("=")[::2] for part in value.split(",")]
+        require(len(dict(pairs)) == len(pairs), f"{name} names a norm twice: {value}.")
+        value = {norm.strip(): size for norm, size in pairs}
+    if isinstance(value, dict):
+        return as_threat({norm: _numbers(size, name) for norm, size in value.items()}).spec
+    listed = isinstance(value, str) and "," in value
+    require(
+        not (listed and value.startswith("0,")),
+        f"{name} needs a decimal point, or for a list brackets: {value!r}.",
+    )
+    return as_threat(_numbers(value.strip("[]").split(",") if listed else value, name)).spec
+
+
+def bounds(value: Any, name: str) -> Bounds:
+    """`none`, or a low and a high: each a number, a list for the features, or `none` for open."""
+    ends = value.strip("[]()").split(",") if isinstance(value, str) else value
+    if isinstance(value, str) and value.lower() == "none":
+        return None
+    require(
+        isinstance(ends, list | tuple) and len(ends) == 2,
+        f"{name} is LOW,HIGH or none, not {value!r}.",
+    )
+    return Box.of(
+        [None if str(end).strip().lower() == "none" else _numbers(end, name) for end in ends]
+    ).spec
+
+
 def overrides(assignments: Iterable[str]) -> Table:
     """The table that `KEY=VALUE` arguments spell. Keys are dotted; a bare word is a string."""
     table: Table = {}
@@ -82,7 +122,7 @@ def merged(base: Table, change: Table) -> Table:
     ):
         result = {key: value for key, value in base.items() if key in _KEPT}
     for key, value in change.items():
-        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        both = isinstance(value, dict) and isinstance(result.get(key), dict) and key != "eps"
         result[key] = merged(result[key], value) if both else value
     return result
 
@@ -96,8 +136,12 @@ def checked(table: Table | None, target: Callable[..., Any], where: str, skip: i
         if (key := spelt.lower()) not in parameters:
             raise unknown("key", prefix + spelt, [prefix + name for name in parameters])
         kind, given = parameters[key].annotation, value
-        if isinstance(value, str) and key == "eps":
+        if key == "eps" and kind in (Any, "Any"):
+            given = budget(value, prefix + key)
+        elif key == "eps" and isinstance(value, str):
             given = number(value, prefix + key)
+        elif key == "bounds":
+            given = bounds(value, prefix + key)
         elif isinstance(value, str) and value.lower() == "none" and NoneType in get_args(kind):
             given = None  # TOML has no null
         elif isinstance(value, str) and "Literal" in str(kind):

@@ -25,9 +25,9 @@ def workspace(entity: str, project: str) -> workspaces.Workspace:
             _curve("Accuracy under FGSM", "eps", "fgsm/accuracy"),
         ],
         "Clean against robust accuracy": [
-            _against_robust("Robust against clean accuracy", "clean_accuracy"),
+            _against_robust("Robust against clean accuracy", "audited/clean_accuracy"),
             _against_robust(
-                "Robust against FGSM accuracy: masking lies low right", "fgsm_accuracy"
+                "Robust against FGSM accuracy: masking lies low right", "audited/fgsm_accuracy"
             ),
         ],
         "Training health": [

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from defend.reporting.record import Record
-from defend.reporting.summary import NORMS, fooled_within, labels
+from defend.reporting.summary import NORMS, fooled_within, labels, size_label
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; then the dashes change.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -49,12 +49,13 @@ def _curve(axes: Axes, run: Record, style: Style, *, key: str) -> None:
     axes.fill_between(
         curve["epsilons"], curve["low"], curve["high"], color=style["color"], alpha=0.13, lw=0
     )
-    axes.set_xlabel("ε (L∞)")
+    axes.set_xlabel(size_label(run))
     _accuracy_axis(axes, "accuracy")
 
 
 def _distances(axes: Axes, run: Record, style: Style, *, norm: str) -> None:
-    axes.step(*fooled_within(run["deepfool"][norm]), where="post", **style)
+    if norm in run["deepfool"]:
+        axes.step(*fooled_within(run["deepfool"][norm]), where="post", **style)
     axes.set_xlabel(f"{NORMS[norm]} distance")
     _accuracy_axis(axes, "share fooled within the distance")
 
@@ -76,9 +77,11 @@ _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
     "worst-case": ("Under every attack", partial(_curve, key="worst_case")),
     "deepfool-l2": ("DeepFool, L2", partial(_distances, norm="l2")),
     "deepfool-linf": ("DeepFool, L∞", partial(_distances, norm="linf")),
+    "deepfool-l1": ("DeepFool, L1", partial(_distances, norm="l1")),
     "loss": ("Training loss", partial(_training, key="loss")),
     "validation": ("Validation data under PGD", partial(_training, key="robust_accuracy")),
 }
+NAMES = (*_FIGURES, "transfer")
 
 
 def _svg(figure: Figure) -> str:
@@ -103,6 +106,8 @@ def _overlays(runs: list[Record]) -> Iterator[tuple[str, str]]:
         axes = figure.subplots()
         for run in runs:
             draw(axes, run, styles[run["name"]])
+        if name in ("fgsm", "worst-case") and len(set(map(size_label, runs))) > 1:
+            axes.set_xlabel("ε, in each model's own norm")
         if len(runs) > _MOST_BANDS:
             for band in list(axes.collections):
                 band.remove()

@@ -1,22 +1,22 @@
 """The self-contained HTML report."""
 
 import base64
-from pathlib import Path
 
 import jinja2
 
+from defend.errors import printable
 from defend.reporting import summary
-from defend.reporting.figures import figures
+from defend.reporting.figures import NAMES, figures
 from defend.reporting.record import Record
-from defend.storage.files import write
+
+FIGURE_FILES = {f"figures/{name}.svg": name for name in NAMES}
 
 
-def write_report(path: Path, results: Record) -> None:
-    """Write the page, and its figures as SVG files beside it."""
-    embedded, runs = {}, results["runs"]
-    for name, svg in figures(results):
-        write(path.parent / "figures" / f"{name}.svg", svg)
-        embedded[name] = base64.b64encode(svg.encode()).decode()
+def render(results: Record) -> tuple[str, dict[str, str]]:
+    """The page, and the SVG file of each of its figures."""
+    results = printable(results)
+    drawn, runs = dict(figures(results)), results["runs"]
+    embedded = {name: base64.b64encode(svg.encode()).decode() for name, svg in drawn.items()}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("defend.reporting", "."),
         autoescape=True,
@@ -30,4 +30,4 @@ def write_report(path: Path, results: Record) -> None:
         figures=embedded,
         summary=summary,
     )
-    write(path, html)
+    return html, {file: drawn[name] for file, name in FIGURE_FILES.items() if name in drawn}

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -13,11 +12,12 @@ from torch import Tensor
 
 from defend.attacks.deepfool import Status
 from defend.audit.distances import Distances
-from defend.audit.findings import masking
+from defend.audit.findings import LEDGER_KINDS, from_ledger
+from defend.audit.ledger import Ledger
 from defend.audit.report import Example, Report
-from defend.audit.statistics import curve, share
 
 Record = dict[str, Any]
+_AUDITED_ONLY = ("robust", "certified")  # clean and FGSM accuracy are known for all the data too
 
 
 def finite(value: float) -> float | None:
@@ -51,61 +51,64 @@ def _example(example: Example, bounds: tuple[float, float]) -> Record:
     return fields | {"png": base64.b64encode(png(pixels)).decode()}
 
 
-def record_of(report: Report) -> Record:
-    shares = {
-        "clean": report.clean,
-        "fgsm": report.fgsm.at(report.eps),
-        "robust": report.robust,
-        "certified": report.certified,
-    }
-    audited = [eps == report.eps for eps in report.worst_case.epsilons]
-    bounds = report.bounds
-    pictures = [e for e in report.examples if e.image.dim() == 3 and len(e.image) in (1, 3)]
+def _evidence(ledger: Ledger, eps: float, grid: list[float], randomised: bool) -> Record:
+    """The part of a record that follows from the ledger."""
+    audited, found = ledger.accuracies, list(from_ledger(ledger))
+    each = {"members": ledger.members, "attacks": ledger.attacks}
     return {
+        **{f"{name}_accuracy": audited[name] and audited[name].value for name in _AUDITED_ONLY},  # type: ignore[union-attr]
+        "audited": {name: share and asdict(share) for name, share in audited.items()},
+        **{key: {n: asdict(s) for n, s in ledger.each(own).items()} for key, own in each.items()},
+        "gradient_masking": any(finding.kind == "gradient_masking" for finding in found),
+        "findings": [asdict(finding) for finding in found],
+        "worst_case": asdict(ledger.curve(grid, eps, randomised=randomised)),
+        "broken": ledger.broken,
+        "images": vars(ledger),
+    }
+
+
+def _with_ledger(run: Record, ledger: Ledger) -> Record:
+    curve = run["worst_case"]
+    new = _evidence(ledger, run["eps"], curve["epsilons"], run["randomised"])
+    others = [finding for finding in run["findings"] if finding["kind"] not in LEDGER_KINDS]
+    return (
+        run
+        | new
+        | {
+            "intervals": run["intervals"] | {name: new["audited"][name] for name in _AUDITED_ONLY},
+            "findings": new["findings"] + others,
+            "worst_case": curve | new["worst_case"],
+        }
+    )
+
+
+def record_of(report: Report) -> Record:
+    shares = {"clean": report.clean, "fgsm": report.fgsm.at(report.eps)}
+    grid, bounds = report.worst_case.epsilons, report.threat.box.pair
+    pictures = [e for e in report.examples if e.image.dim() == 3 and len(e.image) in (1, 3)]
+    run = {
         "eps": report.eps,
+        "threat": report.threat.spec,
+        "bounds": report.bounds,
         "effort": report.effort,
         "n": report.n,
-        **{f"{name}_accuracy": s and s.value for name, s in shares.items()},
-        "intervals": {name: s and asdict(s) for name, s in shares.items()},
-        "gradient_masking": report.gradient_masking,
-        "findings": [asdict(finding) for finding in report.findings],
+        **{f"{name}_accuracy": share.value for name, share in shares.items()},
+        "intervals": {name: asdict(share) for name, share in shares.items()},
+        "gradient": report.gradient,
+        "randomised": report.randomised,
+        "uncertified": report.uncertified,
+        "findings": [asdict(finding) for finding in report.observed],
         "fgsm": asdict(report.fgsm),
-        "worst_case": asdict(report.worst_case) | {"whole_cascade": audited},
-        "broken": dict(Counter(filter(None, report.broken_by))),
+        "worst_case": {"epsilons": grid, "whole_cascade": [eps in report.cascaded for eps in grid]},
         "deepfool": {
             norm: _distances(found, report.deepfool_algorithm)
             for norm, found in report.deepfool.items()
         },
-        "images": {
-            "index": report.indices.tolist(),
-            "broken_by": list(report.broken_by),
-            "radius": [finite(radius) for radius in report.radius.tolist()],
-        },
         "examples": [_example(example, bounds) for example in pictures] if bounds else [],
     }
+    return _with_ledger(run, report.ledger)
 
 
-def with_hits(run: Record, attack: str, hit: Tensor) -> Record:
-    """The run once a further attack at its ε has broken the audited images that `hit` marks."""
-    images, eps, grid = run["images"], run["eps"], run["worst_case"]["epsilons"]
-    pairs = zip(images["broken_by"], hit.tolist(), strict=True)
-    broken_by = [first or (attack if now else None) for first, now in pairs]
-    if broken_by == images["broken_by"]:
-        return run
-    pairs = zip(images["radius"], broken_by, strict=True)
-    radius = [eps if by == attack else distance for distance, by in pairs]
-    reach = torch.tensor([math.inf if distance is None else distance for distance in radius])
-    robust = share(torch.tensor([not by for by in broken_by]))
-    fgsm = sum(by not in ("clean", "fgsm") for by in broken_by) / len(broken_by)
-    findings = [finding for finding in run["findings"] if finding["kind"] != "gradient_masking"]
-    masked = [finding for finding in run["findings"] if finding not in findings]
-    masked = [asdict(finding) for finding in masking(fgsm, robust.value, eps)] or masked
-    return run | {
-        "robust_accuracy": robust.value,
-        "intervals": run["intervals"] | {"robust": asdict(robust)},
-        "gradient_masking": bool(masked),
-        "findings": masked + findings,
-        "worst_case": run["worst_case"] | asdict(curve(grid, reach[:, None] > torch.tensor(grid))),
-        "broken": dict(Counter(filter(None, broken_by))),
-        "images": images | {"broken_by": broken_by, "radius": radius},
-    }
+def with_verdicts(run: Record, attack: str, verdicts: list[list[float]]) -> Record:
+    """The run after a further attack, given its verdicts under each member of the threat."""
+    return _with_ledger(run, Ledger.read(run["images"]).with_verdicts(attack, run["eps"], verdicts))

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from defend.reporting.record import Record
+from defend.threats.budgets import NORMS as BALLS
+from defend.threats.budgets import as_threat, described
 
-NORMS = {"l2": "L2", "linf": "L∞"}
+NORMS = {name: BALLS[name].symbol for name in ("l2", "linf", "l1")}
 ACCURACIES = {
     "clean": "clean",
     "fgsm": "FGSM",
@@ -26,7 +28,7 @@ VERDICTS = ("reproduced", "differs", "not run")
 HOW_TO_READ = (
     "Robust accuracy is the share of images that survived every attack at ε, so it is an upper "
     "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath each "
-    "figure: its 95% interval and sample size."
+    "figure: its 95% interval and sample size. All figures in a row are on the same images."
 )
 
 
@@ -39,22 +41,64 @@ def labels(runs: list[Record]) -> list[str]:
     ]
 
 
-def accuracy_cells(run: Record) -> list[tuple[str, str, str]]:
-    """For each of `ACCURACIES`: the figure, its interval and its sample size."""
+def _alone(run: Record) -> Record:
+    """Accuracy under each member of a union, and under each of the user's attacks."""
+    members = {f"robust in {NORMS[name]}": share for name, share in run["members"].items()}
+    return {f"{name} alone": share for name, share in run["attacks"].items()} | members
+
+
+def accuracy_columns(runs: list[Record]) -> list[str]:
+    clean, fgsm, *rest = ACCURACIES.values()
+    return [clean, fgsm, *dict.fromkeys(name for run in runs for name in _alone(run)), *rest]
+
+
+def accuracy_cells(run: Record, columns: list[str]) -> list[tuple[str, str, str]]:
+    """For each of the `accuracy_columns`: the figure, its interval and its sample size."""
+    shares = {title: run["audited"][name] for name, title in ACCURACIES.items()} | _alone(run)
     return [
         (
             f"{share['value']:.2%}",
             f"{100 * share['low']:.1f}–{100 * share['high']:.1f}",
             f"n = {share['n']}",
         )
-        if (share := run["intervals"][name])
+        if (share := shares.get(column))
         else ("n/a", "", "")
-        for name in ACCURACIES
+        for column in columns
     ]
 
 
-def distance_cells(found: Record) -> tuple[str, str, str]:
+def budget(run: Record) -> str:
+    return described(run["threat"])
+
+
+def size_label(run: Record) -> str:
+    """What a curve's sizes count."""
+    threat = as_threat(run["threat"])
+    return f"ε ({threat.symbol})" if len(threat.members) == 1 else "share of each budget"
+
+
+def norms_of(runs: list[Record]) -> dict[str, str]:
+    """The norms in which some run has distances."""
+    return {n: symbol for n, symbol in NORMS.items() if any(n in run["deepfool"] for run in runs)}
+
+
+def notes(runs: list[Record]) -> Iterator[str]:
+    """Sentences on the figures that are not in the table, and on the certificates that are not."""
+    for label, run in zip(labels(runs), runs, strict=True):
+        if (count := run["intervals"]["clean"]["n"]) > run["n"]:
+            yield (
+                f"{label}, on all {count} test images: clean {run['clean_accuracy']:.2%}, "
+                f"FGSM {run['fgsm_accuracy']:.2%}."
+            )
+    for reason in dict.fromkeys(run["uncertified"] for run in runs if run["uncertified"]):
+        names = dict.fromkeys(run["name"] for run in runs if run["uncertified"] == reason)
+        yield f"No certificate for {', '.join(names)}: {reason}."
+
+
+def distance_cells(found: Record | None) -> tuple[str, str, str]:
     """The median, ρ, and how many were fooled."""
+    if found is None:
+        return "n/a", "n/a", "n/a"
     median, rho = (
         "n/a" if found[key] is None else f"{found[key]:.3g}" for key in ("median", "rho")
     )
@@ -90,7 +134,7 @@ def seed_spreads(runs: list[Record]) -> Iterator[str]:
     for name, group in variants.items():
         if len(group) > 1:
             clean, robust = (
-                [run[f"{kind}_accuracy"] for run in group] for kind in ("clean", "robust")
+                [run["audited"][kind]["value"] for run in group] for kind in ("clean", "robust")
             )
             yield f"{name}, {len(group)} seeds: clean {_spread(clean)}; robust {_spread(robust)}."
 
@@ -107,8 +151,9 @@ def example_rows(run: Record) -> dict[tuple[str, float], list[Record]]:
     return rows
 
 
-def caption(example: Record) -> str:
-    return f"{example['label']} → {example['predicted']}"
+def caption(run: Record, example: Record) -> str:
+    names = dict(enumerate(run.get("class_names") or ()))
+    return " → ".join(str(names.get(example[key], example[key])) for key in ("label", "predicted"))
 
 
 def fooled_within(found: Record) -> tuple[list[float], list[float]]:

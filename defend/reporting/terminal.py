@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from defend.errors import printable
 from defend.reporting import summary
 from defend.reporting.record import Record
 
@@ -33,20 +34,21 @@ def _stacked(figure: str, *details: str) -> Text:
 
 def _show_runs(console: Console, runs: list[Record]) -> None:
     named = list(zip(summary.labels(runs), runs, strict=True))
-    accuracy = _table("Accuracy", "model", "ε", *summary.ACCURACIES.values())
-    measures = [f"{n}\n{m}" for n in summary.NORMS.values() for m in ("median", "ρ", "fooled")]
+    columns, norms = summary.accuracy_columns(runs), summary.norms_of(runs)
+    accuracy = _table("Accuracy", "model", "ε", *columns)
+    measures = [f"{n}\n{m}" for n in norms.values() for m in ("median", "ρ", "fooled")]
     distance = _table("Distance", "model", *measures)
     for label, run in named:
-        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run))
-        accuracy.add_row(label, f"{run['eps']:.4g}", *cells)
+        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run, columns))
+        accuracy.add_row(label, summary.budget(run), *cells)
         distance.add_row(
-            label, *(c for d in run["deepfool"].values() for c in summary.distance_cells(d))
+            label, *(c for n in norms for c in summary.distance_cells(run["deepfool"].get(n)))
         )
     console.print(
         "", distance, summary.distance_note(runs), "", accuracy, summary.HOW_TO_READ, sep="\n"
     )
-    for sentence in summary.seed_spreads(runs):
-        console.print(f"\n{sentence}")
+    if sentences := [*summary.seed_spreads(runs), *summary.notes(runs)]:
+        console.print("", *sentences, sep="\n")
     for label, run in named:
         for message in summary.warnings(run):
             console.print(Text.assemble((f"\n{label}: ", "bold yellow"), message))
@@ -64,6 +66,7 @@ def _show_claims(console: Console, claims: list[Record], departures: Sequence[st
 
 
 def show(results: Record, closing: list[str]) -> None:
+    results, closing = printable([results, closing])
     console, runs = _console(), results["runs"]
     if runs:
         _show_runs(console, runs)
@@ -89,7 +92,7 @@ def show_forecast(left: Sequence[tuple[str, int, float]]) -> None:
 
 def show_attacks(records: list[Record], out: Path) -> None:
     table = _table("Attacks", "image", "original", "saved file", "L∞", "L2", "success")
-    for record in records:
+    for record in printable(records):
         table.add_row(
             Path(record["image"]).name,
             *(summary.guess(record[kind]) for kind in ("original", "adversarial")),
@@ -98,4 +101,4 @@ def show_attacks(records: list[Record], out: Path) -> None:
             "yes" if record["success"] else "no",
         )
     _console().print("", table)
-    _console().print(f"Images: {out}", soft_wrap=True)
+    _console().print(printable(f"Images: {out}"), soft_wrap=True)

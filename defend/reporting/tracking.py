@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import wandb
@@ -42,17 +43,18 @@ _logs = _harmless("it lacks some of this run")
 
 
 class Tracker:
-    """Logs to one W&B run, or to none."""
+    """Logs to one W&B run, or to none. In a `shared` run, the user logs keys of their own too."""
 
-    def __init__(self, run: wandb.Run | None) -> None:
+    def __init__(self, run: wandb.Run | None, *, shared: bool = False) -> None:
         self._run, self._defined = run, set[str]()
+        self._quiet: dict[str, Any] = {} if shared else {"summary": "none"}
 
     def _point(self, axis: str, position: float, values: dict[str, Any]) -> None:
         """One point of each of these curves. Without `step=`, so that no order loses any."""
         assert self._run is not None
         for key in values.keys() - self._defined:
-            self._run.define_metric(axis, hidden=True, summary="none")
-            self._run.define_metric(key, step_metric=axis, summary="none")
+            self._run.define_metric(axis, hidden=bool(self._quiet), **self._quiet)
+            self._run.define_metric(key, step_metric=axis, **self._quiet)
             self._defined.add(key)
         self._run.log({axis: position, **values})
 
@@ -81,6 +83,12 @@ class Tracker:
         if not self._run:
             return
         headlines = {name: record.get(name) for name in _HEADLINES} | {"audit_eps": record["eps"]}
+        headlines["threat"] = summary.budget(record)
+        for group, kind in ("audited", "audited"), ("members", "robust"), ("attacks", "attack"):
+            shares = record[group].items()
+            headlines |= {
+                f"{kind}/{name}_accuracy": share and share["value"] for name, share in shares
+            }
         for name in ("fgsm", "worst_case"):
             curve = record[name]
             for i, eps in enumerate(curve["epsilons"]):
@@ -98,7 +106,7 @@ class Tracker:
                 media[f"deepfool/{norm}_histogram"] = wandb.Histogram(distances[1:])
         self._run.summary.update({k: v for k, v in headlines.items() if v is not None})
         if images and record["examples"]:
-            media["examples"] = [_image(example) for example in record["examples"]]
+            media["examples"] = [_image(record, example) for example in record["examples"]]
         self._run.log(media)
 
     @_logs
@@ -118,8 +126,8 @@ class Tracker:
             self._run.log_artifact(path, f"model-{self._run.id}", "model")
 
 
-def _image(example: Record) -> wandb.Image:
-    caption = f"{example['attack']}, ε = {example['eps']:.3g}: {summary.caption(example)}"
+def _image(record: Record, example: Record) -> wandb.Image:
+    caption = f"{example['attack']}, ε = {example['eps']:.3g}: {summary.caption(record, example)}"
     return wandb.Image(Image.open(io.BytesIO(base64.b64decode(example["png"]))), caption=caption)
 
 
@@ -129,7 +137,7 @@ def project() -> str:
 
 def _start(out: Path, name: str, config: Record, kind: str) -> wandb.Run:
     """Online for a user who is logged in and in reach of the service; else offline, unasked."""
-    id_file = out / "wandb" / f"{name}.id"
+    id_file = out / "wandb" / f"{quote(name, errors='replace')}.id"
     if not id_file.exists():
         write(id_file, secrets.token_hex(6))
     recipe, variant = config.get("recipe"), config["variant"]

@@ -5,6 +5,7 @@ import io
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from defend.errors import printable
 from defend.reporting.record import Record
 from defend.reporting.summary import guess
 
@@ -22,7 +23,7 @@ def triptych(original: Tensor, result: Tensor, record: Record) -> bytes:
     figure.subplots_adjust(0.01, 0.02, 0.99, 0.84, wspace=0.03)
     for axes, (title, image) in zip(figure.subplots(1, 3), parts.items(), strict=True):
         axes.imshow(image.permute(1, 2, 0).numpy(), "gray", vmin=0, vmax=1, interpolation="nearest")
-        axes.set_title(title, fontsize=11, parse_math=False)
+        axes.set_title(printable(title), fontsize=11, parse_math=False)
         axes.set_axis_off()
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=100)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,27 +10,19 @@ import pydantic
 import torch
 from torch import nn
 
-from defend import catalog
+from defend import catalog, plugins
+from defend.data.reading import Framing, Reading
 from defend.errors import DefendError, require, unknown
 from defend.models import factories
 from defend.models.blueprint import Blueprint
-from defend.storage.files import read_header, write_tensors
+from defend.storage.card import CARD, Card
+from defend.storage.files import read_header, read_json, write_tensors
+from defend.storage.folder import EVALUATION, MANIFEST
+from defend.storage.identity import weights_digest
 from defend.storage.weights import put, read_weights
 
 FILE_NAME = "model.safetensors"
 Channels = float | Sequence[float] | None
-
-
-@dataclass(frozen=True)
-class Card:
-    """The header of a checkpoint. All but `model` are the defaults for evaluating it."""
-
-    model: Blueprint
-    data: str | None = None
-    eps: float | None = None
-    bounds: tuple[float, float] | None = (0.0, 1.0)
-    classes: tuple[int, ...] | None = None  # the data's classes that it tells apart, if not all
-    held_out: bool = False  # it was trained on `data`, but for a fifth that is the test set
 
 
 def save(path: Path, model: nn.Module, card: Card) -> None:
@@ -40,17 +32,16 @@ def save(path: Path, model: nn.Module, card: Card) -> None:
 def is_code(source: str | Path) -> bool:
     """Whether `source` names a factory or a timm model, and not a file."""
     named = isinstance(source, str) and not Path(source).exists()
-    return named and (factories.is_factory(str(source)) or str(source).startswith(factories.TIMM))
+    return named and (plugins.is_plugin(str(source)) or str(source).startswith(plugins.TIMM))
 
 
 def locate_all(source: str | Path) -> list[Path]:
-    """The files that a shipped name, a folder or a file name stands for."""
-    shipped = catalog.checkpoints()
-    if isinstance(source, str) and source in shipped:
-        return [shipped[source]]
-    path = Path(source).expanduser()
+    """The files that a folder, a file name or a shipped name stands for, in that order."""
+    shipped, path = catalog.checkpoints(), Path(source).expanduser()
+    found = sorted([*path.glob(FILE_NAME), *path.glob(f"*/{FILE_NAME}")]) if path.is_dir() else []
+    if source in shipped and not (found or path.is_file() or (path / MANIFEST).exists()):
+        return [shipped[str(source)]]
     if path.is_dir():
-        found = sorted([*path.glob(FILE_NAME), *path.glob(f"*/{FILE_NAME}")])
         require(found, f"{path} holds no {FILE_NAME}. If its training stopped early, run it again.")
         return found
     if not path.exists():
@@ -71,9 +62,20 @@ def card_in(path: Path) -> Card | None:
     """None for weights that another program saved."""
     header = read_header(path) if path.suffix == ".safetensors" else None
     try:
-        return None if header is None else pydantic.TypeAdapter(Card).validate_python(header)
+        card = None if header is None else CARD.validate_python(header)
     except pydantic.ValidationError as error:
         raise DefendError(f"{path} is not a model checkpoint: it names no architecture.") from error
+    if card and card.held_out and not card.unseen and path.with_name(EVALUATION).exists():
+        return replace(card, fifth_sha256=read_json(path.with_name(EVALUATION)).get("test_sha256"))
+    return card
+
+
+def timm_card(name: str) -> Card:
+    """A timm model's input and preprocessing, as it was published."""
+    config = factories.timm_config(name)
+    model = Blueprint(name, config.input_size, config.num_classes, {}, config.mean, config.std)
+    framing = Framing(config.crop_pct, config.interpolation, config.crop_mode == "squash")
+    return Card(model, reading=Reading(framing=framing))
 
 
 def fill(model: nn.Module, blueprint: Blueprint, path: Path, *, assign: bool = False) -> None:
@@ -93,12 +95,10 @@ def _chosen_card(source: str | Path, path: Path | None) -> Card:
     """A file says which factory made it, but only one that the user names is ever run."""
     card = card_in(path) if path else None
     if is_code(source):
-        name = factories.absolute(str(source))
+        name = plugins.absolute(str(source))
         if card:
             return replace(card, model=replace(card.model, name=name))
-        return Card(
-            Blueprint(name, **({} if factories.is_factory(name) else factories.timm_facts(name)))
-        )
+        return Card(Blueprint(name)) if plugins.is_plugin(name) else timm_card(name)
     if card is None:
         read_weights(locate(source))
         raise DefendError(
@@ -106,7 +106,7 @@ def _chosen_card(source: str | Path, path: Path | None) -> Card:
             f"file as its weights: file.py:factory --weights {path}"
         )
     require(
-        not factories.is_factory(card.model.name),
+        not plugins.is_plugin(card.model.name),
         f"{path} was built by the code {card.model.name!r}, which is run only if you name it. "
         f"Give that as the model, with --weights {path}",
     )
@@ -135,9 +135,25 @@ def read(
         model = card.model.build(pretrained=path is None)
     if path:
         fill(model, card.model, path, assign=built_in)
-    if card.eps is not None:
-        vars(model)["training_eps"] = card.eps
+    card.attach(model)
+    if path:  # so that fine-tuning other weights is another job
+        vars(model)["training_start"] = weights_digest(model)
     return model.eval(), card
+
+
+def read_trained(
+    source: str | Path, weights: str | Path | None, mean: Channels, std: Channels
+) -> tuple[nn.Module, Card]:
+    """As `read`, but a factory that is given no weights must load its own."""
+    model, card = read(source, weights, mean, std)
+    if plugins.is_plugin(card.model.name) and not weights:
+        with torch.random.fork_rng([]):
+            torch.rand((), device="cpu")  # so that random weights come out otherwise
+            require(
+                weights_digest(card.model.build()) == weights_digest(model),
+                f"{source} builds a model with random weights. Give trained ones with --weights.",
+            )
+    return model, card
 
 
 def load(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from defend.errors import require, unreadable
 
-FORMAT = 1
+FORMAT = 2
+Record = dict[str, Any]
+Upgrade = Callable[[Record], Record]  # from format 1
 
 
 def write(path: Path, content: bytes | str) -> None:
@@ -32,8 +34,12 @@ def write(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def as_json(record: Mapping[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    write(path, json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False) + "\n")
+    write(path, as_json(record))
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
@@ -46,10 +52,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
     write(path, safetensors.torch.save(copies, metadata))
 
 
-def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
+def _parse(path: Path, text: str | bytes, upgrade: Upgrade) -> Record:
     try:
         record: dict[str, Any] = json.loads(text)
         number = int(record.pop("format"))
+        if number == 1:  # through JSON again, which has no tuples
+            record = json.loads(json.dumps(upgrade(record)))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise unreadable(path, "a file that defend wrote") from error
     require(
@@ -59,8 +67,8 @@ def _parse(path: Path, text: str | bytes) -> dict[str, Any]:
     return record
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return _parse(path, path.read_bytes())
+def read_json(path: Path, upgrade: Upgrade = dict) -> Record:
+    return _parse(path, path.read_bytes(), upgrade)
 
 
 def _open(path: Path) -> Any:
@@ -70,11 +78,11 @@ def _open(path: Path) -> Any:
         raise unreadable(path, "a safetensors file") from error
 
 
-def read_header(path: Path) -> dict[str, Any] | None:
+def read_header(path: Path, upgrade: Upgrade = dict) -> Record | None:
     """None unless defend wrote the file."""
     with _open(path) as file:
         header = (file.metadata() or {}).get("defend")
-    return None if header is None else _parse(path, header)
+    return None if header is None else _parse(path, header, upgrade)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -1,41 +1,63 @@
 """Output folders: each belongs to one experiment, and to one process at a time."""
 
+import glob
 import hashlib
-import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from defend.backends import ranks
 from defend.errors import DefendError, require
-from defend.storage.files import read_json, write_json
+from defend.storage import migrations
+from defend.storage.files import read_json, write, write_json
+from defend.storage.identity import UNRECORDED, Facts, Identity, digest, file_digest
 
-RESULTS, REPORT, _MANIFEST = "results.json", "report.html", "experiment.json"
+RESULTS, REPORT, MANIFEST = "results.json", "report.html", "experiment.json"
 EVALUATION = "evaluation.json"  # in each run's folder
+_WRITTEN = "written"  # the manifest's digests of each file that `publish` wrote
+Parts = Mapping[str, Identity]  # an experiment's jobs by label, or else one part
 
 
-def default_folder(name: str, settings: dict[str, Any]) -> Path:
-    """The same settings always get the same folder, and others never do."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{name}-{digest[:8]}"
+def _manifest(folder: Path) -> Facts:
+    path = folder / MANIFEST
+    return read_json(path, migrations.manifest) if path.exists() else {}
 
 
-def _difference(old: Any, new: Any, where: str) -> str | None:
-    """The first setting that differs. One that only a newer version knows does not count."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        found = (_difference(old[key], new.get(key), f"{where}.{key}") for key in old)
-        return next(filter(None, found), None)
-    if old == new:
-        return None
-    if isinstance(old, dict):
-        return f"it has {where[1:]}, which this one lacks"
-    return f"{where[1:]} is {old} there and {new} here"
+def _difference(manifest: Facts, parts: Parts) -> str | None:
+    """Further parts may join an experiment, but none may change or leave."""
+    for name in sorted(manifest.keys() - {_WRITTEN}):
+        if name not in parts:
+            return f"it has {name}, which this one lacks"
+        if difference := parts[name].difference(manifest[name]):
+            return f"for {name}, {difference}"
+    return None
 
 
-def _take(folder: Path, settings: dict[str, Any], held: ExitStack) -> None:
+def default_folder(name: str, parts: Parts) -> Path:
+    """The same experiment always gets the same folder, and another never does."""
+    stem = re.sub(r"[^\w.+-]", "_", name)
+    for folder in sorted(Path("runs").glob(f"{glob.escape(stem)}-{'?' * 8}")):
+        with suppress(DefendError, OSError):  # a damaged neighbour is not this experiment
+            manifest = _manifest(folder)
+            if manifest.keys() >= parts.keys() and not _difference(manifest, parts):
+                return folder
+    return Path("runs") / f"{stem}-{digest({k: v.facts for k, v in parts.items()})[:8]}"
+
+
+def _check_replaceable(folder: Path, names: Collection[str], written: Facts) -> None:
+    paths = {name: folder / name for name in names if (folder / name).exists()}
+    taken = [n for n, p in paths.items() if p.is_dir() or file_digest(p) not in written.get(n, ())]
+    require(
+        not taken,
+        f"{folder} already holds {', '.join(taken)}, which defend did not write or which was "
+        "changed since. Move that away, or choose another --out.",
+    )
+
+
+def _take(folder: Path, parts: Parts, files: Collection[str], held: ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held.enter_context(filelock.FileLock(folder / ".lock").acquire(blocking=False))
@@ -43,22 +65,38 @@ def _take(folder: Path, settings: dict[str, Any], held: ExitStack) -> None:
         raise DefendError(
             f"Another process is using {folder}. Wait, or choose another --out."
         ) from error
-    if (folder / _MANIFEST).exists():
-        old = read_json(folder / _MANIFEST)
-        difference = _difference(old, json.loads(json.dumps(settings)), "")
-        require(
-            not difference,
-            f"{folder} holds another experiment: {difference}. Choose another --out.",
-        )
-    else:
-        taken = [name for name in (RESULTS, REPORT, *settings) if (folder / name).exists()]
-        require(not taken, f"{folder} already holds {', '.join(taken)}. Choose another --out.")
-    write_json(folder / _MANIFEST, settings)
+    manifest = _manifest(folder)
+    difference = _difference(manifest, parts)
+    require(
+        not difference, f"{folder} holds another experiment: {difference}. Choose another --out."
+    )
+    written = manifest.get(_WRITTEN, {})
+    if written == UNRECORDED:
+        own = [name for name in files if (folder / name).is_file() and (folder / RESULTS).exists()]
+        written = {name: [file_digest(folder / name)] for name in own}
+    _check_replaceable(folder, [*files, *(parts.keys() - manifest.keys())], written)
+    facts = {name: identity.facts for name, identity in parts.items()}
+    write_json(folder / MANIFEST, facts | {_WRITTEN: written})
 
 
 @contextmanager
-def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
-    """Hold `folder` for the experiment with these settings, or refuse."""
+def claim(folder: Path, parts: Parts, files: Collection[str]) -> Iterator[None]:
+    """Hold `folder` for this experiment, which will `publish` these files; or refuse at once."""
     with ExitStack() as held:
-        ranks.from_first(_take, folder, settings, held)
+        ranks.from_first(_take, folder, parts, files, held)
         yield
+
+
+def publish(folder: Path, files: Mapping[str, bytes | str]) -> None:
+    """Write files into a claimed folder. Only files that were written this way are replaced."""
+    manifest = _manifest(folder)
+    written = manifest[_WRITTEN]
+    _check_replaceable(folder, files, written)
+    contents = {n: c.encode() if isinstance(c, str) else c for n, c in files.items()}
+    # The old and the new digest are both noted first, so a crash leaves no file unaccounted for.
+    for name, content in contents.items():
+        before = [file_digest(folder / name)] if (folder / name).exists() else []
+        written[name] = [*before, hashlib.sha256(content).hexdigest()]
+    write_json(folder / MANIFEST, manifest)
+    for name, content in contents.items():
+        write(folder / name, content)

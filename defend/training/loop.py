@@ -2,117 +2,116 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from defend.backends import ranks
-from defend.backends.checks import check_labels, check_model
-from defend.backends.device import choose_device, isolated, mode, placement, seed_generators
-from defend.backends.kernels import tune
+from defend.backends.backend import Backend
+from defend.backends.modules import learning, lent, placement
 from defend.backends.progress import progress_bar
-from defend.data.examples import Batch, Data, Examples, examples, joined
-from defend.errors import require, unknown
+from defend.data.examples import Data, Examples, examples
+from defend.data.held import Batch
+from defend.data.loaders import joined
+from defend.data.splits import check_mixed
+from defend.data.tensors import check_classes
+from defend.errors import require
+from defend.targets.adapter import Model, as_module
+from defend.targets.defaults import note
+from defend.targets.training import for_training
+from defend.threats.budgets import Budget
 from defend.training import watchdog
 from defend.training.augmentation import shifted
 from defend.training.history import Epoch, History
-from defend.training.objectives import Goodfellow, Objective
+from defend.training.objectives import Objective
 from defend.training.parallel import agree, shared_loss, with_own_noise
 from defend.training.settings import Settings
-from defend.training.state import State
+from defend.training.state import State, identity_of
 
 
-def fit(
-    model: nn.Module,
-    data: Data,
-    objective: Objective | None = None,
-    *,
-    validation: Data | None = None,
-    probe_eps: float | None = None,
-    seed: int | None = None,
-    device: str | torch.device | None = None,
-    resume: str | Path | None = None,
-    on_epoch: Callable[[Epoch], object] | None = None,
-    progress: bool | str = True,
-    **settings: Any,
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """The keywords of `defend.fit` that are not settings of a recipe's `[train]` table."""
+
+    validation: Data | None = None
+    probe_eps: Budget | None = None
+    seed: int | None = None
+    device: str | torch.device | None = None
+    resume: str | Path | None = None
+    on_epoch: Callable[[Epoch], object] | None = None
+    progress: bool | str = True
+
+
+def _checked(data: Data, objective: Objective, *, training: bool) -> Examples:
+    given = examples(data, training=training)
+    objective.threat().box.check(given.extremes)
+    return given
+
+
+def train(
+    model: Model, data: Data, objective: Objective, plan: Settings, extras: Extras
 ) -> History:
-    """Train `model` in place on all of `data`, by default on Goodfellow's objective.
-
-    `settings` are the fields of `Settings`, such as `epochs` and `batch_size`. With `validation`,
-    each epoch is probed with FGSM and PGD at `probe_eps` (by default the objective's ε). `resume`
-    names a file that holds the state after each epoch; the same call goes on from it.
-    """
-    known = [setting.name for setting in fields(Settings)]
-    for name in settings.keys() - known:
-        raise unknown("setting", name, known)
-    plan, objective = Settings(**settings), objective or Goodfellow()
-    require(validation is not None or not plan.select, "select needs validation data.")
-    train = examples(data, objective.bounds)
-    held_out = None if validation is None else examples(validation, objective.bounds)
+    """See `defend.fit`, which adds logging."""
+    require(extras.validation is not None or not plan.select, "select needs validation data.")
+    given, held_out = _checked(data, objective, training=True), None
+    if extras.validation is not None:
+        held_out = _checked(extras.validation, objective, training=False)
+    check_mixed(given.labels, "the training data")
+    seed, resume = extras.seed, None if extras.resume is None else Path(extras.resume)
     if seed is None:
         seed = ranks.from_first(int, torch.randint(2**31, (), device="cpu"))
-    home, _ = placement(model, train.sample)
-    device = home if device is None and home.type == "cuda" else choose_device(device)
+    module, threat = as_module(model, given.sample), objective.threat()
+    backend = Backend.choose(extras.device, placement(module, given.sample)[0])
+    probed = objective.threat(extras.probe_eps)
 
-    with isolated(device), _lent(model, train.sample, device) as dtype:
-        for part in filter(None, (train, held_out)):
-            check_labels(part.labels, len(part), check_model(model, part.sample))
-        loss = shared_loss(tune(model, train.sample.to(device, dtype), training=True), objective)
-        train, steps = train.to(device), train.steps(plan.batch_size)
-        seed_generators(seed, device)
-        shapes = [tuple(weight.shape) for weight in model.parameters()]
-        facts = {"objective": type(objective).__name__, "examples": len(train), "shapes": shapes}
-        job = {key: repr(value) for key, value in (facts | vars(objective) | vars(plan)).items()}
-        state = State(model, plan.optimizer_for(model), device, job)
-        if resume is not None and ranks.from_first(Path(resume).exists):
-            state.restore(Path(resume))
+    with (
+        backend.isolated(),
+        lent(module, given.sample, backend.device, widen=True),
+        learning(module),
+    ):
+        net = for_training(module, given.sample, threat.box)
+        for part in filter(None, (given, held_out)):
+            check_classes(part.labels, net.habits.classes)
+        state = State(module, plan.optimizer_for(module), backend)
+        if resume:
+            state.identity = identity_of(
+                module, given, held_out, objective, plan, extras.seed, probed
+            )
+        loss, given = shared_loss(net, objective), given.to(backend.device)
+        backend.seed(seed)
+        if resume and ranks.from_first(resume.exists):
+            state.restore(resume)
 
-        title = "training" if progress is True else progress or None
+        steps = given.steps(plan.batch_size)
+        title = "training" if extras.progress is True else extras.progress or None
+        module.zero_grad()
         with progress_bar(title, plan.epochs * steps, len(state.epochs) * steps) as bar:
             for number in range(len(state.epochs) + 1, plan.epochs + 1):
                 start = time.perf_counter()
-                record = _epoch(loss, state, train, objective, plan, bar.update)
+                record = _epoch(loss, net, state, given, objective, plan, bar.update)
                 if held_out is not None:
-                    eps = objective.eps if probe_eps is None else probe_eps
-                    record |= ranks.from_first(
-                        watchdog.probe, model, held_out, eps, objective.bounds
-                    )
+                    record |= ranks.from_first(watchdog.probe, module, held_out, probed)
                 epoch = Epoch(number, seconds=time.perf_counter() - start, **record)
                 _record(state, epoch, plan)
-                if resume is not None:
-                    ranks.from_first(state.save, Path(resume))
+                if resume:
+                    ranks.from_first(state.save, resume)
                 shown = {k.removesuffix("_accuracy"): v for k, v in record.items() if "acc" in k}
                 bar.set_postfix({"epoch": number, "loss": epoch.loss, **shown}, refresh=False)
-                if on_epoch is not None:
-                    on_epoch(epoch)
+                if extras.on_epoch is not None:
+                    extras.on_epoch(epoch)
         if state.best:
-            model.load_state_dict(state.best)
-    if objective.eps:
-        vars(model)["training_eps"] = objective.eps
+            module.load_state_dict(state.best)
+    note(module, threat if threat.size else None, threat.box)
     kept = state.best_epoch or plan.epochs
     return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
 
 
-@contextmanager
-def _lent(model: nn.Module, sample: Tensor, device: torch.device) -> Iterator[torch.dtype]:
-    """The model in training mode on `device`, in float32 or wider; then back as it was."""
-    home, dtype = placement(model, sample)
-    working = torch.promote_types(dtype, torch.float32)
-    try:
-        with mode(model, training=True):
-            model.to(device, None if working == dtype else working).zero_grad()
-            yield working
-    finally:
-        model.to(home, None if working == dtype else dtype).zero_grad()
-
-
 def _epoch(
     loss_on: nn.Module,
+    net: nn.Module,
     state: State,
     train: Examples,
     objective: Objective,
@@ -122,9 +121,9 @@ def _epoch(
     device, dtype = placement(state.model, train.sample)
     steps, done = train.steps(plan.batch_size), len(state.epochs)
     ramp_end = objective.default_ramp if plan.ramp is None else plan.ramp
-    total = torch.zeros((), device=device)
+    total: Tensor = torch.zeros((), device=device)
     seen: list[Batch] = []
-    batches = with_own_noise(train.batches(plan.batch_size, shuffle=True), device)
+    batches = with_own_noise(train.batches(plan.batch_size, shuffle=True), state.backend)
     for step, (x, y) in enumerate(batches, done * steps):
         x, y = x.to(device, dtype), y.to(device)
         if len(seen) * plan.batch_size < 256:
@@ -139,8 +138,9 @@ def _epoch(
         total.add_(loss.detach(), alpha=len(x))
         advance()
     mean = agree(state.model, total) / len(train)
-    watchdog.check_health(state.model, mean, joined(seen), done + 1, plan.epochs, steps)
-    return {"loss": mean, "eps": objective.eps * ramp, "learning_rate": plan.rate_at(progress)}
+    watchdog.check_health(net, mean, joined(seen), done + 1, plan.epochs, steps)
+    eps = objective.threat().size * ramp
+    return {"loss": mean, "eps": eps, "learning_rate": plan.rate_at(progress)}
 
 
 def _record(state: State, epoch: Epoch, plan: Settings) -> None:

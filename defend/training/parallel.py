@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from defend.backends import ranks
-from defend.backends.device import seed_generators
-from defend.data.examples import Batch
+from defend.backends.backend import Backend
+from defend.data.held import Batch
 from defend.training.objectives import Objective
 
 
@@ -21,23 +21,24 @@ class _Loss(nn.Module):
         self.model, self.objective = model, objective
 
     def forward(self, x: Tensor, y: Tensor, ramp: float) -> Tensor:
-        if ranks.count() == 1:
+        # Batch norm needs two rows, so every rank takes the whole of a batch that is too small.
+        if ranks.count() == 1 or len(x) < 2 * ranks.count():
             return self.objective(self.model, x, y, ramp=ramp)
         own = ranks.own_part(len(x))
         # The ranks' gradients are averaged, so each loss is weighted by its share of the batch.
         weight = len(x[own]) * ranks.count() / len(x)
-        if not weight:
-            own = slice(2)
         return weight * self.objective(self.model, x[own], y[own], ramp=ramp)
 
 
 def shared_loss(model: nn.Module, objective: Objective) -> nn.Module:
     """`loss(x, y, ramp)` on this rank's part of a batch that all ranks hold."""
     loss = _Loss(model, objective)
-    return loss if ranks.count() == 1 else DistributedDataParallel(loss)
+    return (
+        loss if ranks.count() == 1 else DistributedDataParallel(loss, find_unused_parameters=True)
+    )
 
 
-def with_own_noise(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+def with_own_noise(batches: Iterable[Batch], backend: Backend) -> Iterator[Batch]:
     """The ranks shuffle alike, draw different noise, and end with the same generator state."""
     if ranks.count() == 1:
         yield from batches
@@ -45,9 +46,9 @@ def with_own_noise(batches: Iterable[Batch], device: torch.device) -> Iterator[B
     seed = int(torch.randint(2**31, (), device="cpu"))
     for step, batch in enumerate(batches):
         if step == 0:
-            seed_generators(seed + 1 + ranks.rank(), device)
+            backend.seed(seed + 1 + ranks.rank())
         yield batch
-    seed_generators(seed, device)
+    backend.seed(seed)
 
 
 def agree(model: nn.Module, loss: Tensor) -> float:

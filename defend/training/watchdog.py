@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from defend.attacks.classifier import examine
-from defend.attacks.geometry import Bounds
-from defend.attacks.gradient import fgsm, pgd
-from defend.data.examples import Batch, Examples
+from defend.attacks.gradient import with_fgsm, with_pgd
+from defend.backends.modules import mode
+from defend.data.examples import Examples
+from defend.data.held import Batch
 from defend.errors import TrainingError
+from defend.targets.target import attack_all, examine
+from defend.threats.threat import Threat
 from defend.training.history import Epoch
 
 _PROBED = 500  # validation images that are attacked
@@ -19,19 +21,27 @@ _OVERFIT_GAP = 0.2
 _FEWEST_STEPS, _GRACE_STEPS = 40, 2000
 
 
-def probe(model: nn.Module, validation: Examples, eps: float, bounds: Bounds) -> dict[str, float]:
+def probe(model: nn.Module, validation: Examples, threat: Threat) -> dict[str, float]:
     """Clean accuracy on all the validation data; FGSM and PGD accuracy on a part of it."""
-    with examine(model, validation.sample, bounds) as net:
+    with examine(model, validation.sample, threat.box) as target:
+        threat, generator = (
+            threat.fitted(target.like(validation.sample)),
+            target.backend.generator(0),
+        )
 
-        def survivors(*batch: Tensor) -> Tensor:
-            return torch.cat([net.predict(x) == y for x, y in net.blocks(*batch)]).float()
+        def right(x: Tensor, y: Tensor) -> list[Tensor]:
+            return [target.right(x, y)]
 
-        clean = torch.cat([survivors(x, y) for x, y in validation.batches(net.block_size)])
-        x, y = validation.take(_PROBED)
-        one_step = survivors(x, y) * survivors(fgsm(model, x, y, eps, bounds=bounds), y)
-        many = one_step * survivors(pgd(model, x, y, eps, steps=_PROBE_STEPS, bounds=bounds), y)
+        def attacked(x: Tensor, y: Tensor) -> list[Tensor]:
+            many = with_pgd(target, x, y, threat, generator, _PROBE_STEPS)
+            points = x, with_fgsm(target, x, y, threat), many
+            return list(torch.stack([right(p, y)[0] for p in points]).cummin(0).values[1:])
+
+        batches = validation.batches(target.block_size)
+        clean = torch.cat([attack_all(target, x, y, right)[0] for x, y in batches])
+        one_step, many = attack_all(target, *validation.take(_PROBED), attacked)
     found = {"clean_accuracy": clean, "fgsm_accuracy": one_step, "robust_accuracy": many}
-    return {name: int(right.sum()) / len(right) for name, right in found.items()}
+    return {name: float(right.sum()) / len(right) for name, right in found.items()}
 
 
 def check_health(
@@ -47,8 +57,9 @@ def check_health(
     if epoch * steps < max(_FEWEST_STEPS, min(_GRACE_STEPS, epochs * steps // 2)):
         return
     x, y = batch
-    with examine(model, x, None) as net:
-        guesses = net.logits(x.to(net.device, net.dtype)).argmax(1).unique()
+    y = y if y.dim() == 1 else y.argmax(1)
+    with mode(model, training=False), torch.no_grad(), torch.random.fork_rng([]):
+        guesses = model(x).argmax(1).unique()
     if len(guesses) == 1 and (y != int(guesses)).float().mean() > 0.25:
         raise TrainingError(
             f"Training collapsed to a constant guess in epoch {epoch}: the model calls everything "

@@ -2,19 +2,7 @@
 
 import math
 
-import torch
-from torch import Tensor, nn
-
-
-def as_logits(out: Tensor) -> Tensor:
-    """Outputs (N, K) as logits (N, classes), in float32 at least. One logit z becomes (0, z)."""
-    out = out.to(torch.promote_types(out.dtype, torch.float32))
-    return torch.cat([torch.zeros_like(out), out], 1) if out.shape[1] == 1 else out
-
-
-def classify(model: nn.Module, x: Tensor) -> Tensor:
-    """The model's logits, also where it squeezes away a lone class or a batch of one."""
-    return as_logits(model(x).reshape(len(x), -1))
+from torch import Tensor
 
 
 def logit_of(logits: Tensor, y: Tensor) -> Tensor:

@@ -1,0 +1,95 @@
+"""Projected gradient ascent, in any threat: for a fixed number of steps, or until it succeeds."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from defend.attacks.rows import Search
+from defend.targets.margins import margin, pair_margin, soft_margin
+from defend.targets.target import Target
+from defend.threats.rows import per_image
+from defend.threats.threat import Ball
+
+Score = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the logits, the labels and the goals
+# The size of each image's step, from the step's number, the last sizes and whose loss rose.
+Pace = Callable[[int, Tensor, Tensor], Tensor]
+
+
+def climb(
+    slope: Callable[[Tensor], Tensor], start: Tensor, x: Tensor, ball: Ball, sizes: Iterable[float]
+) -> Tensor:
+    """One step of each size along `slope(point)`. It never stops early, and reads nothing back."""
+    point = start
+    for size in sizes:
+        point = ball.step(point, slope(point), size, x)
+    return point
+
+
+@dataclass(frozen=True)
+class Aim:
+    """A search climbs `loss`, and has succeeded where `lead` is above zero."""
+
+    loss: Score
+    lead: Score
+
+
+ANY_MISTAKE = Aim(lambda z, y, _: soft_margin(z, y), lambda z, y, _: margin(z, y))
+MISTAKE_BY_GOAL = Aim(pair_margin, ANY_MISTAKE.lead)
+GOAL = Aim(lambda z, _, goal: -soft_margin(z, goal), lambda z, _, goal: -margin(z, goal))
+
+
+@dataclass
+class _Climbers(Search):
+    goal: Tensor
+    size: Tensor
+    loss: Tensor
+
+
+def search(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    ball: Ball,
+    start: Tensor,
+    passes: int,
+    pace: Pace,
+    aim: Aim = ANY_MISTAKE,
+    goal: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The point of highest lead that each image reached, and that lead: infinite on success."""
+    best, lead = start.clone(), x.new_full((len(x),), -math.inf)
+    rows, goal = torch.arange(len(x), device=x.device), y if goal is None else goal
+    s = _Climbers(rows, x, y, start, goal, torch.full_like(lead, math.inf), lead.clone())
+    for step in range(passes):
+        logits, gradient = target.gradient(s.point, aim.loss, s.y, s.goal)
+        now, loss = aim.lead(logits, s.y, s.goal), aim.loss(logits, s.y, s.goal)
+        done = target.decided(now, logits)
+        closer = (done | (now > lead[s.index])).nonzero()[:, 0]
+        rows = s.index[closer]
+        best[rows], lead[rows] = s.point[closer], now.masked_fill(done, math.inf)[closer]
+        if step == passes - 1:
+            break
+        s.size, s.loss = pace(step, s.size, loss > s.loss), loss
+        s.point = ball.step(s.point, gradient, per_image(s.size, x), s.x)
+        if len(s := s.keep(~done)) == 0:
+            break
+    return best, lead
+
+
+def scheduled(sizes: list[float]) -> Pace:
+    return lambda step, last, _: torch.full_like(last, sizes[step])
+
+
+def adaptive(ball: Ball, passes: int) -> Pace:
+    """As in Croce and Hein's APGD, the first step crosses the whole ball, and an image's steps
+    shrink when its loss stops rising. They also fall to zero, so that a short run settles.
+    """
+
+    def pace(step: int, last: Tensor, rose: Tensor) -> Tensor:
+        ceiling = ball.stride * ball.size * (1 - step / passes) ** 2
+        return torch.where(rose, last, last * 0.1 ** (4 / passes)).clamp_(max=ceiling)
+
+    return pace

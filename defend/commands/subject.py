@@ -1,0 +1,99 @@
+"""A trained model as the command line names it, and measuring it once for each identity."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from defend import plugins
+from defend.audit.evaluate import METHOD, evaluate
+from defend.data.held import Held
+from defend.recipe.job import Evaluation
+from defend.recipe.tables import number
+from defend.reporting.record import Record, record_of
+from defend.storage import checkpoint
+from defend.storage.card import Card
+from defend.storage.files import read_json
+from defend.storage.identity import Facts, Identity, layers_digest, weights_digest
+
+
+def numbers(text: str | None, name: str) -> list[float] | None:
+    """`0.5,0.4,0.4`, with or without brackets."""
+    return None if text is None else [number(n, name) for n in text.strip("[]()").split(",")]
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model as the command line names it."""
+
+    source: str
+    weights: str | None = None
+    mean: str | None = None
+    std: str | None = None
+
+    def read(self) -> tuple[nn.Module, Card]:
+        mean, std = numbers(self.mean, "--mean"), numbers(self.std, "--std")
+        return checkpoint.read_trained(self.source, self.weights, mean, std)
+
+    @property
+    def file(self) -> Path | None:
+        source = self.weights if checkpoint.is_code(self.source) else self.source
+        return checkpoint.locate(source).resolve() if source else None
+
+    @property
+    def name(self) -> str:
+        if self.file is None:
+            return self.source.rpartition(":")[2]
+        return self.file.parent.name if self.file.name == checkpoint.FILE_NAME else self.file.stem
+
+
+def relative(path: Path | None, out: Path) -> str | None:
+    """The path as seen from `out`, so that both can move together; whole if on another drive."""
+    if path is None:
+        return None
+    try:
+        return Path(os.path.relpath(path, out.resolve())).as_posix()
+    except ValueError:
+        return path.as_posix()
+
+
+def code_of(model: nn.Module, card: Card) -> Facts:
+    """Digests of the code that builds a model. A built-in one has none."""
+    if ":" not in card.model.name:
+        return {}
+    return plugins.digests(card.model.name) | {"layers": layers_digest(model)}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One model on one test set, measured in one way."""
+
+    model: nn.Module
+    card: Card
+    test: Held
+    how: Evaluation
+
+    @property
+    def key(self) -> str:
+        blueprint, how = self.card.model, replace(self.how, n=min(self.how.n, len(self.test)))
+        digests = {"weights": weights_digest(self.model), "test": self.test.digest}
+        facts = {
+            "model": [Path(blueprint.name).name, blueprint.options],
+            "bounds": self.card.bounds,
+            "evaluate": asdict(how) | {"method": METHOD},
+            "sha256": code_of(self.model, self.card) | digests,
+        }
+        return Identity(facts).key
+
+    def stored(self, files: Iterable[Path]) -> Record | None:
+        """The first of these files that holds this very measurement."""
+        key, records = self.key, (read_json(file) for file in files if file.exists())
+        return next((record for record in records if record.get("identity") == key), None)
+
+    def take(self) -> Record:
+        how: Facts = vars(self.how) | {"bounds": self.card.bounds, "progress": True}
+        report = evaluate(self.model, self.test, **how)
+        facts = {"identity": self.key, "test_sha256": self.test.digest}
+        return facts | {"class_names": self.card.class_names} | record_of(report)

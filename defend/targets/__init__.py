@@ -1,0 +1,1 @@
+"""A user's model as attacks and objectives see it."""

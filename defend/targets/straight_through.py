@@ -1,0 +1,90 @@
+"""A stand-in gradient that passes through the steps of a model that have none.
+
+This is the backward-pass differentiable approximation of Athalye, Carlini and Wagner (2018).
+The model's outputs are not changed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from defend.targets.adapter import Adapted
+
+_FLAT = ("round", "floor", "ceil", "trunc", "sign", "clamp", "clip", "clamp_min", "clamp_max")
+_SATURATING = ("sigmoid", "tanh")
+_LEAVING = ("numpy", "__array__", "tolist", "item")
+_LOOKING = ("__get__", "__len__", "dim", "size", "numel", "detach", "cpu", "is_floating_point")
+_LEAST_LIKENESS = 0.2
+
+
+def _with_slope(value: Tensor, source: Tensor, slope: Tensor | float = 1.0) -> Tensor:
+    """`value`, whose gradient also flows to `source` as if it were `slope` times that."""
+    return value + (slope * (source - source.detach())).to(value)
+
+
+class _Passing(TorchFunctionMode):
+    """Follows the tensors that depend on the input, and mends the chain where it is cut."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.count, self.live = len(x), [x]
+
+    def _is_batch(self, value: Any) -> bool:
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        is_data = is_float and not isinstance(value, nn.Parameter)
+        return bool(is_data and value.dim() and len(value) == self.count)
+
+    def mended(self, cut: Tensor) -> Tensor:
+        """`cut` joined to the last tensor with a gradient that it resembles, if there is one."""
+        for source in reversed(self.live):
+            if source.numel() == cut.numel():
+                source = source.reshape(cut.shape).to(cut.device)
+                a, b = (t.detach().flatten().float() for t in (source, cut))
+                a, b = a - a.mean(), b - b.mean()
+                if abs(product := a @ b) >= _LEAST_LIKENESS * a.norm() * b.norm() > 0:
+                    return _with_slope(cut, source, product / (a @ a))
+        return cut
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "_set_grad_enabled":  # a `no_grad` inside the model
+            return None
+        if name in _LEAVING:
+            return func(args[0].detach(), *args[1:], **kwargs)
+        batches = [value for value in args if self._is_batch(value)]
+        if name in _LOOKING or not batches:
+            return func(*args, **kwargs)
+        in_place = name.endswith("_") and not name.endswith("__")
+        first = args[0]
+        if first is batches[0] and not (in_place or any(b.requires_grad for b in batches)):
+            first = self.mended(first)
+        if name.rstrip("_") in _FLAT and first.requires_grad:
+            out = _with_slope(func(first.detach().clone(), *args[1:], **kwargs), first)
+            out = first.copy_(out) if in_place else out
+        elif name in ("floor_divide", "__floordiv__") or kwargs.get("rounding_mode"):
+            out = _with_slope(func(first.detach(), *args[1:], **kwargs), first / args[1])
+        else:
+            out = func(first, *args[1:], **kwargs)
+        if name in _SATURATING and first.requires_grad:
+            out = _with_slope(out, first, 1e-3 * (first.detach().abs() > 15))
+        if self._is_batch(out) and out.requires_grad:
+            self.live.append(out)
+        return out
+
+
+class StraightThrough(nn.Module):
+    """`net`, with rounding, thresholds, `detach` and code outside torch passed straight through."""
+
+    gives_logits = True
+
+    def __init__(self, net: Adapted) -> None:
+        super().__init__()
+        self.model = net
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return self.model(x)  # type: ignore[no-any-return]
+        with _Passing(x):
+            return self.model(x)  # type: ignore[no-any-return]
