@@ -22,7 +22,7 @@ lint: .venv/installed
 
 # The libraries that benchmarks/ compares with. Some pin old dependencies, hence --no-deps.
 peers: .venv/installed
-	$(BIN)/pip install foolbox adversarial-robustness-toolbox
+	$(BIN)/pip install scipy foolbox adversarial-robustness-toolbox
 	$(BIN)/pip install --no-deps torchattacks adv-lib pyautoattack
 
 # The tests and then every benchmark, on CUDA when present.

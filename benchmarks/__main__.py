@@ -1,4 +1,4 @@
-"""Run every timed benchmark in turn, on CUDA when present, and write runs/benchmarks/tables.md."""
+"""Run the benchmarks in turn, on CUDA when present, and write runs/benchmarks/tables.md."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 tables = Path("runs/benchmarks/tables.md")
 tables.parent.mkdir(parents=True, exist_ok=True)
 with tables.open("w", encoding="utf-8") as file:
-    for name in ("training", "sweep", "deepfool", "audit", "imagenet", "memory", "width"):
+    for name in ("training", "sweep", "deepfool", "audit", "odd", "imagenet", "memory", "width"):
         print(f"Running {name}")
         print(f"\n## {name}\n", file=file, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], stdout=file, check=True)

@@ -10,19 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from defend.backends.device import choose_device, has_fast_bfloat16
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import defend
-from defend.data.examples import Batch, spread
+from defend.backends.backend import Backend
+from defend.backends.precision import has_fast_bfloat16
+from defend.data.held import Batch
+from defend.data.splits import sample
 from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint
 from defend.storage import checkpoint
+from defend.storage.card import Card
 
 sys.modules["visdom"] = types.ModuleType("visdom")  # adv-lib imports it, and it does not build
-DEVICE = choose_device()
-_TRAINED_HERE = {"mlp": ("mlp", defend.Plain()), "pgd": ("strided", defend.PGD(0.3))}
+DEVICE = Backend.choose(None).device
+_TRAINED_HERE = {
+    "mlp": ("mlp", defend.Plain()),
+    "pgd": ("strided", defend.PGD(0.3)),
+    "pgd-l2": ("strided", defend.PGD(defend.L2(2), steps=6)),
+    "pgd-l1": ("strided", defend.PGD(defend.L1(10), steps=8)),
+}
 
 
 def _trades(path: Path) -> nn.Module:
@@ -45,12 +53,12 @@ def _load(name: str, published: Path | None) -> nn.Module:
         torch.manual_seed(0)
         model = blueprint.build()
         defend.fit(model, defend.load_data("mnist"), objective, epochs=4, learning_rate=4e-3)
-        checkpoint.save(path, model, checkpoint.Card(blueprint, "mnist", 0.3))
+        checkpoint.save(path, model, Card(blueprint, "mnist", objective.eps or 0.3))
     return defend.load(path)
 
 
 def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
-    """Each model that the command line chooses, with its evenly spread test images."""
+    """Each model that the command line chooses, with a random sample of test images."""
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(sizes)}")
     parser.add_argument("--n", type=int, help="images for each model")
@@ -60,7 +68,7 @@ def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
     for name in arguments.models or [
         name for name in sizes if name != "trades" or arguments.trades
     ]:
-        rows = spread(len(x), arguments.n or sizes.get(name, 500))
+        rows = sample(len(x), arguments.n or sizes.get(name, 500))
         model = _load(name, arguments.trades).to(DEVICE).eval().requires_grad_(False)
         yield name, model, (x[rows].to(DEVICE), y[rows].to(DEVICE))
 
@@ -99,7 +107,7 @@ def header(*names: str) -> None:
     device = torch.cuda.get_device_name(DEVICE) if DEVICE.type == "cuda" else DEVICE
     print(
         f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, "
-        f"bfloat16 instructions: {has_fast_bfloat16(DEVICE)}\n"
+        f"bfloat16 instructions: {has_fast_bfloat16()}\n"
     )
     row(*names)
     row(*["---"] * len(names))

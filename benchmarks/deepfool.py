@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 import defend
 from benchmarks.common import DEVICE, cases, fastest, header, in_batches, right, row, timed
-from defend.attacks.geometry import length
-from defend.data.examples import Batch
+from defend.data.held import Batch
 
 from adv_lib.attacks import ddn, df, sdf  # isort: skip (after `common`, which stands in for visdom)
 
@@ -25,7 +24,7 @@ def _give_up(*_: object) -> None:
 
 def outcome(model: nn.Module, data: Batch, found: Tensor, norm: float) -> str:
     x, y = data
-    distance = length(found - x, norm).masked_fill(right(model, found, y), math.inf)
+    distance = (found - x).flatten(1).norm(norm, 1).masked_fill(right(model, found, y), math.inf)
     return f"{distance.median():.3f}, {distance.isfinite().float().mean():.0%}"
 
 

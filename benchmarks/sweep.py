@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import defend
 from benchmarks.common import DEVICE, cases, fastest, header, in_batches, right, row, timed
-from defend.attacks.margins import soft_margin
-from defend.data.examples import Batch
+from defend.data.held import Batch
+from defend.targets.margins import soft_margin
 
 EPSILONS = [step / 20 for step in range(7)]
 

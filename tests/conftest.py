@@ -10,6 +10,7 @@ from hypothesis import settings
 from torch import nn
 
 import defend
+from defend.audit.plans import PLANS, Stage
 from defend.models.architectures import lenet, strided
 
 RECIPE = """
@@ -63,6 +64,18 @@ def offline(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """A short audit, for tests that are not about its strength."""
+    stages = [
+        Stage("apgd", 10, 1.0, fresh=False),
+        Stage("apgd-targeted", 10, 1),
+        Stage("square", 9, 1),
+    ]
+    for name in ("box", "round", "sparse"):
+        monkeypatch.setitem(PLANS, name, (stages, []))
 
 
 @pytest.fixture(scope="session")

@@ -39,3 +39,28 @@ def predict(model, x):
     with torch.no_grad():
         out = model(x)
     return out.argmax(1) if out.dim() == 2 and out.shape[1] > 1 else (out.reshape(-1) > 0).long()
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.bn1, self.bn2 = nn.BatchNorm2d(width), nn.BatchNorm2d(width)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        out += x
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    """In the style of torchvision's."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.block, self.fc = nn.Conv2d(1, 8, 4, 4), Block(8), nn.Linear(392, 10)
+
+    def forward(self, x):
+        x = self.block(F.relu(self.stem((x - 0.13) / 0.31)))
+        return self.fc(x.view(x.size(0), -1))

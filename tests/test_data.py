@@ -16,6 +16,8 @@ from PIL import Image
 
 import defend
 
+pytestmark = pytest.mark.usefixtures("brief")
+
 HTML = b"<!DOCTYPE html><html><body>404</body></html>"
 
 

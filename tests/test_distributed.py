@@ -9,6 +9,7 @@ import torch
 import two_ranks
 from commands import python, results
 
+import defend
 from defend.data.splits import sample
 
 
@@ -43,6 +44,28 @@ def test_ranks_resume_from_the_first_ones_file(folder):
     (unbroken, resumed), (_, other) = (torch.load(folder / f"{rank}.pt")[1] for rank in (0, 1))
     torch.testing.assert_close([resumed, other], [unbroken, unbroken], rtol=0, atol=0)
     assert not (folder / "rank1").exists()
+
+
+def test_what_trains_in_one_process_trains_in_two(folder):
+    first, second = (torch.load(folder / f"{rank}.pt")[2] for rank in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "backend", "chosen"),
+    [(None, 2, "cpu:gloo,cuda:nccl", [1]), (None, 1, "gloo", [0]), ("cpu", 2, "gloo", [])],
+)
+def test_ranks_use_nccl_only_with_a_gpu_each(device, gpus, backend, chosen, monkeypatch):
+    calls = []
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda b, **_: calls.append(b))
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: None)
+    with defend.distributed(device):
+        assert calls == [*chosen, backend]
 
 
 def test_the_first_rank_alone_writes_and_logs(tiny, tmp_path):

@@ -14,6 +14,8 @@ from PIL import Image
 
 import defend
 
+pytestmark = pytest.mark.usefixtures("brief")
+
 CODE = """
 from pathlib import Path
 from torch import nn

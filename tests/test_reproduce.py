@@ -16,6 +16,8 @@ from defend.papers import measures as published
 from defend.papers.claims import Claim
 from defend.recipe.recipe import read_recipe
 
+pytestmark = pytest.mark.usefixtures("brief")
+
 QUICK = ["seeds=[0]", "train.epochs=1", "evaluate.n=1", "evaluate.effort=default"]
 
 

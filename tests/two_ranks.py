@@ -43,6 +43,16 @@ def outcomes():
     return found
 
 
+def awkward():
+    """A weight that no pass uses, and batch norm on a last batch with one row for each rank."""
+    model = small_model().append(nn.BatchNorm1d(10).double())
+    model[0].unused = nn.Parameter(torch.ones(1).double())
+    data = tuple(tensor[:19] for tensor in defend.load_data("mnist-sample"))
+    for objective in (defend.PGD(0.05), defend.Goodfellow(0.05)):
+        defend.fit(model, data, objective, epochs=2, batch_size=8, device="cpu", progress=False)
+    return model.state_dict()
+
+
 def resumed(folder):
     """The weights of an unbroken run, and of one that stopped and went on."""
 
@@ -62,6 +72,6 @@ def resumed(folder):
 
 
 if __name__ == "__main__":
-    with defend.distributed():
+    with defend.distributed("cpu"):
         out = Path(sys.argv[1])
-        torch.save((outcomes(), resumed(out)), out / f"{ranks.rank()}.pt")
+        torch.save((outcomes(), resumed(out), awkward()), out / f"{ranks.rank()}.pt")

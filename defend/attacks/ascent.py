@@ -16,6 +16,7 @@ from defend.threats.threat import Ball
 Score = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the logits, the labels and the goals
 # The size of each image's step, from the step's number, the last sizes and whose loss rose.
 Pace = Callable[[int, Tensor, Tensor], Tensor]
+_WIDE_SHARE = 0.6  # of a narrowing search's steps
 
 
 def climb(
@@ -93,3 +94,30 @@ def adaptive(ball: Ball, passes: int) -> Pace:
         return torch.where(rose, last, last * 0.1 ** (4 / passes)).clamp_(max=ceiling)
 
     return pace
+
+
+def narrowing(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    ball: Ball,
+    start: Tensor,
+    steps: int,
+    aim: Aim = ANY_MISTAKE,
+    goal: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`search`, after a climb in a larger ball that shrinks to `ball`. Its steps shrink to zero.
+
+    Where features share a budget, those that matter stand out sooner with more of it (Croce and
+    Hein 2021). Where they do not, the search begins at once, and settles for longer.
+    """
+
+    def slope(point: Tensor) -> Tensor:
+        return target.gradient(point, aim.loss, y, y if goal is None else goal)[1]
+
+    wide, decay = (int(_WIDE_SHARE * steps), 1) if ball.reach > 1 else (0, 2)
+    sizes, point = [ball.size * (1 - step / steps) ** decay for step in range(steps)], start
+    for step in range(wide):
+        factor = ball.reach ** (1 - (step + 1) / wide)
+        point = climb(slope, point, x, ball.scaled(factor), [factor * sizes[step]])
+    return search(target, x, y, ball, point, steps - wide + 1, scheduled(sizes[wide:]), aim, goal)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from defend.attacks.ascent import GOAL, scheduled, search
+from defend.attacks.ascent import GOAL, narrowing, scheduled, search
 from defend.attacks.setting import attacking
 from defend.errors import require
 from defend.targets.adapter import Model
@@ -46,10 +46,13 @@ def with_pgd(
     for ball in [*threat.members] * restarts:
         if len(live := (closest < math.inf).nonzero()[:, 0]) == 0:
             break
-        shrinking = [ball.stride * ball.size / 2 * (1 - i / steps) ** 2 for i in range(steps)]
-        pace = scheduled([step_size * threat.unit(ball)] * steps if step_size else shrinking)
-        start = ball.sample(x[live], generator)
-        point, lead = search(target, x[live], y[live], ball, start, steps + 1, pace)
+        given = target, x[live], y[live], ball, ball.sample(x[live], generator)
+        if step_size is None:
+            point, lead = narrowing(*given, steps)
+        else:
+            point, lead = search(
+                *given, steps + 1, scheduled([step_size * threat.unit(ball)] * steps)
+            )
         closer = lead > closest[live]
         best[live[closer]], closest[live[closer]] = point[closer], lead[closer]
     return best

@@ -20,6 +20,9 @@ class Rows:
             return self
         return type(self)(*(getattr(self, f.name).index_select(0, rows) for f in fields(self)))
 
+    def first(self, count: int) -> Self:
+        return type(self)(*(getattr(self, f.name)[:count] for f in fields(self)))
+
     def room_for(self, count: int) -> Self:
         """Space on the CPU for `count` rows like these."""
         own = (getattr(self, f.name) for f in fields(self))

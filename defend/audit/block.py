@@ -33,7 +33,7 @@ class Plan:
     threat: Threat
     sizes: list[float]  # of the FGSM sweep; the threat's own is among them
     traced: list[float]  # further sizes that get the whole cascade
-    stages: list[Stage]
+    stages: list[list[Stage]]  # for each member of the threat
     distances: Mapping[str, Method]
     certify: bool
     attacks: Mapping[str, OwnAttack] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Plan:
     @property
     def steps(self) -> int:
         """How often `measure` reports progress on one block."""
-        return len(self.distances) + len(self.threat.members) * len(self.stages)
+        return len(self.distances) + sum(map(len, self.stages))
 
 
 @dataclass
@@ -145,7 +145,7 @@ def measure(
         cascade, radii = block.begun(member, list(found.values()))
         for earlier in cascades:
             cascade.offer("apgd", earlier.worst)
-        for stage in plan.stages:
+        for stage in plan.stages[member]:
             cascade.run(stage, generator)
             advance()
         for name, points in own.items():
@@ -153,7 +153,7 @@ def measure(
         radii.draw_in(cascade)
         if plan.traced:
             sizes = [size * threat.unit(ball) for size in plan.traced]
-            radii.trace(cascade, sizes, plan.stages, block.proved, generator)
+            radii.trace(cascade, sizes, plan.stages[member], block.proved, generator)
             cascade.offer("deepfool", radii.nearest)
         cascade.conclude()
         cascades.append(cascade)

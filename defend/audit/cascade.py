@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from defend.attacks.ascent import ANY_MISTAKE, MISTAKE_BY_GOAL, adaptive, search
+from defend.attacks.ascent import MISTAKE_BY_GOAL, adaptive, narrowing, search
+from defend.attacks.fab import fab
 from defend.attacks.square import square
 from defend.audit.plans import Stage
-from defend.targets.margins import rivals
+from defend.targets.margins import margin, rivals
 from defend.targets.target import SEARCH_DRAWS, Target
 from defend.threats.threat import Ball
+from defend.threats.union import best_of
 
 _SMALLEST_GROUP = 12
 _REAL_LOSS = 0.1  # of accuracy: a randomised model's verdict moves by less through luck alone
@@ -51,15 +53,25 @@ class Cascade:
         return hit
 
     def _attack(self, stage: Stage, rows: Tensor, generator: torch.Generator) -> Tensor:
-        target, x, y, ball = self.target, self.x[rows], self.y[rows], self.ball
-        start = ball.sample(x, generator) if stage.fresh else self.worst[rows]
+        """The stage's worst point for each of these images."""
+        target, ball = self.target, self.ball
+        ranks = [rank for rank in stage.ranks if rank < target.classes - 1]
+        x, y = self.x[rows.repeat(len(ranks))], self.y[rows.repeat(len(ranks))]
+        start = ball.sample(x, generator) if stage.fresh else self.worst[rows.repeat(len(ranks))]
+        pace = adaptive(ball, stage.steps)
         if stage.attack == "square":
             return square(target, x, y, ball, start, stage.steps, generator)
-        aim, goal = ANY_MISTAKE, None
-        if stage.attack == "apgd-targeted":
-            aim, goal = MISTAKE_BY_GOAL, rivals(target.logits(x), y).topk(stage.rank + 1)[1][:, -1]
-        pace = adaptive(ball, stage.steps)
-        return search(target, x, y, ball, start, stage.steps, pace, aim, goal)[0]
+        if stage.attack == "apgd":
+            return search(target, x, y, ball, start, stage.steps, pace)[0]
+        likeliest = rivals(target.logits(self.x[rows]), self.y[rows]).topk(max(ranks) + 1).indices
+        goal = likeliest[:, ranks].T.flatten()
+        if stage.attack == "fab":
+            points = ball.project(fab(target, x, y, goal, ball, start, stage.steps, stage.reach), x)
+        elif stage.attack == "narrowing":
+            points = narrowing(target, x, y, ball, start, stage.steps, MISTAKE_BY_GOAL, goal)[0]
+        else:
+            points = search(target, x, y, ball, start, stage.steps, pace, MISTAKE_BY_GOAL, goal)[0]
+        return best_of(points.split(len(rows)), lambda p: margin(target.logits(p), self.y[rows]))
 
     def run(self, stage: Stage, generator: torch.Generator) -> None:
         """Rank the images by how close they came to breaking, and attack them in groups.
@@ -69,7 +81,7 @@ class Cascade:
         """
         standing, self._searched = self._open(), True
         rows = standing[~self.skip[standing]]
-        if len(rows) == 0 or self.ball.size == 0 or stage.rank >= self.target.classes - 1:
+        if len(rows) == 0 or self.ball.size == 0 or min(stage.ranks) >= self.target.classes - 1:
             return
         # Skipped images count toward the group's size, so that skipping them costs no strength.
         size = max(_SMALLEST_GROUP, math.ceil(stage.share * len(standing)))

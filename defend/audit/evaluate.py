@@ -54,15 +54,13 @@ def _set_aside(
             others = verdicts.room_for(len(data) - len(indices)) if others is None else others
             others.put(slice(swept, swept := swept + len(rest)), verdicts)
         seen, kept = seen + len(images), rows.stop
-    return (x, y), [] if others is None else [
-        others.keep(torch.arange(len(others), device="cpu") < swept)
-    ]
+    return (x, y), [] if others is None else [others.first(swept)]
 
 
 def _distances(threat: Threat) -> dict[str, Method]:
     """L2 and L∞ always, and the threat's own norms."""
     balls = [ball.within(threat.box) for ball in (L2(1), Linf(1))] + [*threat.members]
-    return {ball.name: Method(ball, max(ball.refine, AUDIT_SLIDES)) for ball in reversed(balls)}
+    return {ball.name: Method(ball, max(ball.refine, AUDIT_SLIDES)) for ball in balls}
 
 
 def _audited(
@@ -137,9 +135,10 @@ def evaluate(
         module, given.sample, box, surrogate=surrogate, device=device, seed=seed
     ) as target:
         few = given.sample[:4].to(target.device, target.dtype)
-        fitted, stages = threat.fitted(few), stages_for(effort, randomised=target.randomised)
+        fitted = threat.fitted(few)
+        stages = [stages_for(b, effort, randomised=target.randomised) for b in threat.members]
         uncertified = obstacle(target, few, fitted)
-        distances = dict(sorted(_distances(fitted).items(), key=lambda item: item[0] != "l2"))
+        distances = _distances(fitted)
         plan = Plan(fitted, sizes, [*traced], stages, distances, not uncertified, named(attacks))
         parts, others, images = _audited(target, given, indices, plan, seed, progress)
 

@@ -13,7 +13,17 @@ from defend.targets.target import Target
 from defend.threats.threat import Threat
 
 OwnAttack = Callable[[nn.Module, Tensor, Tensor, Threat], Any]
-_TAKEN = ("clean", "fgsm", "deepfool", "apgd", "apgd-targeted", "square", "transfer")
+_TAKEN = (
+    "clean",
+    "fgsm",
+    "deepfool",
+    "apgd",
+    "apgd-targeted",
+    "narrowing",
+    "fab",
+    "square",
+    "transfer",
+)
 
 
 def named(attacks: Iterable[OwnAttack] | Mapping[str, OwnAttack]) -> dict[str, OwnAttack]:

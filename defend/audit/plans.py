@@ -1,9 +1,12 @@
 """Which attacks the audit runs, in which order, and on how many of the images."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from defend.errors import look_up
+from defend.threats.threat import Ball
 
 Effort = Literal["default", "full"]
 
@@ -12,18 +15,20 @@ Effort = Literal["default", "full"]
 class Stage:
     """One attack, on the `share` of the surviving images that have come closest to breaking."""
 
-    attack: Literal["apgd", "apgd-targeted", "square"]
+    attack: Literal["apgd", "apgd-targeted", "narrowing", "fab", "square"]
     steps: int
     share: float
-    rank: int = 0  # the target, counted from the likeliest wrong class
+    # The classes to aim for, counted from the likeliest wrong one. They run side by side.
+    ranks: tuple[int, ...] = (0,)
     fresh: bool = True  # start from a random point, not from the image's worst so far
+    reach: float = math.inf  # how many budgets FAB may stray from the image
 
 
-def _targeted(ranks: range, steps: int, share: float) -> list[Stage]:
-    return [Stage("apgd-targeted", steps, share, rank) for rank in ranks]
+def _targeted(ranks: Iterable[int], steps: int, share: float) -> list[Stage]:
+    return [Stage("apgd-targeted", steps, share, (rank,)) for rank in ranks]
 
 
-_DEFAULT = [
+_BOX = [
     Stage("apgd", 10, 1.0, fresh=False),
     Stage("apgd", 30, 0.3),
     *_targeted(range(3), 15, 0.3),
@@ -32,8 +37,7 @@ _DEFAULT = [
     Stage("square", 500, 0.2, fresh=False),
     Stage("square", 1500, 0.06, fresh=False),
 ]
-_FULL = [
-    *_DEFAULT,
+_BOX_FURTHER = [
     *_targeted(range(9), 15, 0.6),
     Stage("apgd", 100, 0.2),
     *_targeted(range(9), 60, 0.1),
@@ -41,19 +45,52 @@ _FULL = [
     Stage("square", 2000, 0.1),
     Stage("square", 4000, 0.06, fresh=False),
 ]
+# Where features share a budget, the hard part is to choose the few that get it.
+_ROUND = [
+    Stage("apgd", 15, 1.0, fresh=False),
+    Stage("fab", 30, 1.0),
+    Stage("fab", 30, 0.3, (0, 1, 2), reach=3),
+    Stage("narrowing", 30, 0.15, (0, 1, 2)),
+    Stage("fab", 30, 0.2, (1, 2, 3, 4)),
+    Stage("square", 100, 0.2, fresh=False),
+]
+_ROUND_FURTHER = [
+    Stage("fab", 50, 0.2, (0, 1, 5, 6, 7, 8)),
+    Stage("fab", 50, 0.15, (0, 1, 2, 3, 4, 5), reach=3),
+    Stage("narrowing", 40, 0.1, (0, 1, 2, 3, 4, 5, 6, 7, 8)),
+    Stage("square", 300, 0.1, fresh=False),
+    Stage("apgd", 50, 0.1, fresh=False),
+]
+_SPARSE = [
+    Stage("apgd", 15, 1.0, fresh=False),
+    Stage("narrowing", 40, 0.5),
+    Stage("narrowing", 40, 0.2, (0, 1, 2, 3)),
+    Stage("fab", 30, 0.3, (0, 1)),
+    Stage("square", 200, 0.2, fresh=False),
+    Stage("apgd", 30, 0.2, fresh=False),
+]
+_SPARSE_FURTHER = [
+    Stage("narrowing", 40, 0.15, (1, 2, 3, 4, 5, 6, 7, 8)),
+    Stage("fab", 50, 0.1, (0, 1, 2, 3, 4)),
+    *[Stage("narrowing", 100, 0.1, (0, 0, 1, 1, 2, 3, 4))] * 2,
+    Stage("square", 500, 0.1, fresh=False),
+    Stage("apgd", 50, 0.1, fresh=False),
+]
 # Each step costs several draws here, and a random search cannot tell a gain from luck.
 _RANDOMISED = [
     Stage("apgd", 20, 1.0, fresh=False),
-    Stage("apgd", 30, 0.4),
-    *_targeted(range(3), 15, 0.3),
+    Stage("narrowing", 30, 0.4),
+    *_targeted(range(1, 3), 15, 0.3),
 ]
-_RANDOMISED_FULL = [
-    *_RANDOMISED,
-    *_targeted(range(9), 20, 0.4),
-    Stage("apgd", 100, 0.5, fresh=False),
-]
+_RANDOMISED_FURTHER = [*_targeted(range(9), 20, 0.4), Stage("apgd", 100, 0.5, fresh=False)]
+PLANS = {
+    "box": (_BOX, _BOX_FURTHER),
+    "round": (_ROUND, _ROUND_FURTHER),
+    "sparse": (_SPARSE, _SPARSE_FURTHER),
+    "randomised": (_RANDOMISED, _RANDOMISED_FURTHER),
+}
 
 
-def stages_for(effort: Effort, *, randomised: bool) -> list[Stage]:
-    plans = {"default": (_DEFAULT, _RANDOMISED), "full": (_FULL, _RANDOMISED_FULL)}
-    return look_up("effort", effort, plans)[randomised]
+def stages_for(ball: Ball, effort: Effort, *, randomised: bool) -> list[Stage]:
+    usual, further = PLANS["randomised" if randomised else ball.plan]
+    return look_up("effort", effort, {"default": usual, "full": usual + further})

@@ -57,7 +57,7 @@ class Interval:
     def __getattr__(self, name: str) -> Any:
         if name in _FACTS:
             return getattr(self._low, name)
-        if name.startswith("_"):
+        if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if name.rstrip("_") not in RULES:
             raise NoRule(name)

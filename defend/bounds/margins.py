@@ -24,15 +24,14 @@ def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool
         probabilities |= isinstance(model, Adapted) and model.habits.probabilities
         model = model.model
     try:
-        out = model(Interval(low, high))
-        out = out if isinstance(out, Interval) else outputs.pick(out)
+        out = outputs.pick(model(Interval(low, high)))
     except (NoRule, torch.OutOfMemoryError):
         raise
     except Exception as error:  # code that needs a real tensor, such as NumPy or TorchScript
         raise NoRule(f"A step that needs a real tensor ({error})".splitlines()[0]) from error
     if not isinstance(out, Interval):
         raise NoRule("An output that does not follow from the input by torch operations")
-    return (out.logits, False) if isinstance(out, Squashed) else (out, probabilities)
+    return (out.before, False) if isinstance(out, Squashed) else (out, probabilities)
 
 
 def _through_last_layer(x: Interval, weight: Tensor, bias: Tensor | None, y: Tensor) -> Tensor:
@@ -92,7 +91,7 @@ def obstacle(target: Target, x: Tensor, threat: Threat) -> str | None:
         return str(error)
     # Code that asks what its input is could take another path for an interval.
     gap = (logits - logit_of(logits, y)[:, None]).clamp_min(outputs.MASKED) - found
-    if (gap.where(found > outputs.MASKED, 0).amax(1) > 8 * target.tolerance(logits)).any():
+    if (gap.where(found > outputs.MASKED, 0).abs().amax(1) > 8 * target.tolerance(logits)).any():
         return "The model computes something else when it is given intervals"
     return None
 

@@ -27,7 +27,8 @@ _LOWEST_POINT = {"silu": -1.2784645, "gelu": -0.7517915, "mish": -1.1924312, "ha
 
 
 def _function(name: str) -> Any:
-    homes = (F, torch, Tensor, torch.ops.aten)
+    name = "reshape" if name == "view" else name  # a bound's layout may differ from the tensor's
+    homes = (F, Tensor, torch, torch.ops.aten)
     return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
@@ -203,9 +204,9 @@ class _Values:
 
 
 class Squashed(Interval):
-    """Probabilities or their logarithms. As a model's output they rank classes as `logits` do."""
+    """Probabilities or their logarithms. As a model's output they rank classes as `before` does."""
 
-    logits: Interval
+    before: Interval
 
     def become(self, other: Interval) -> Interval:
         raise NoRule("Changing probabilities in place")
@@ -218,8 +219,8 @@ def _softmax(
         raise NoRule("softmax over other than the classes")
     bottom, top = (-torch.inf, 0.0) if log else (0.0, 1.0)
     out = Squashed(torch.full_like(x.ends[0], bottom), torch.full_like(x.ends[0], top))
-    out.logits = Interval(*x.ends)
-    out.logits.affine = x.affine
+    out.before = Interval(*x.ends)
+    out.before.affine = x.affine
     return out
 
 

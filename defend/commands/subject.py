@@ -1,8 +1,8 @@
 """A trained model as the command line names it, and measuring it once for each identity."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from os.path import relpath
 from pathlib import Path
 
 from torch import nn
@@ -54,7 +54,7 @@ def relative(path: Path | None, out: Path) -> str | None:
     if path is None:
         return None
     try:
-        return Path(os.path.relpath(path, out.resolve())).as_posix()
+        return Path(relpath(path, out.resolve())).as_posix()
     except ValueError:
         return path.as_posix()
 

@@ -24,19 +24,26 @@ def _unlike(a: Array, b: Array) -> float:
     return float(abs(below[0] - below[1]).max()) / len(a)
 
 
-def label_is_first(path: Path, ends: Array, width: int, setting: str | None) -> bool:
-    """For a table with no header. `ends` (N, 4) holds the two first and two last cells as text."""
+def end_columns(width: int) -> list[int]:
+    """The first and the last, and in an image their neighbours in grey and in colour."""
+    return [0, 1, 3, -4, -2, -1] if square_image(width - 1) else [0, -1]
+
+
+def label_is_first(path: Path, ends: Array, setting: str | None) -> bool:
+    """For a table with no header. `ends` holds the cells of its `end_columns`, as text."""
     if setting in ("first", "last"):
         return setting == "first"
-    first, second, before_last, last = map(as_numbers, ends.T)
+    first, *inner, last = map(as_numbers, ends.T)
     if first is None or last is None:  # only labels can be words
         return first is None
     whole = [bool((column == column.round()).all()) for column in (first, last)]
     if not all(whole):
         return not whole[1]
-    if square_image(width - 1) and second is not None and before_last is not None:
+    if len(pixels := [column for column in inner if column is not None]) == 4:
         # A pixel takes much the same values as the next one, and a label does not.
-        lead = _unlike(first, second) - _unlike(last, before_last)
+        lead = min(_unlike(first, p) for p in pixels[:2]) - min(
+            _unlike(last, p) for p in pixels[2:]
+        )
         if abs(lead) > _CLEARLY_UNLIKE:
             return lead > 0
     if len(np.unique(last)) > max(_MOST_LIKELY_CLASSES, 3 * len(np.unique(first))):

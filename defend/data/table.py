@@ -151,8 +151,8 @@ def column_names(path: Path, reading: Reading) -> tuple[str, ...] | None:
 def read(path: Path, reading: Reading) -> Raw:
     table = _opened(path)
     if table.header is None:
-        ends = table.texts([0, 1, -2, -1])
-        first = columns.label_is_first(path, ends, table.width, reading.label)
+        ends = table.texts(columns.end_columns(table.width))
+        first = columns.label_is_first(path, ends, reading.label)
         labels, header = ends[:, 0 if first else -1], {}
         wanted = list(range(first, table.width - 1 + first))
     else:

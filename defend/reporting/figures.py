@@ -53,10 +53,10 @@ def _curve(axes: Axes, run: Record, style: Style, *, key: str) -> None:
     _accuracy_axis(axes, "accuracy")
 
 
-def _distances(axes: Axes, run: Record, style: Style, *, norm: str) -> None:
-    if norm in run["deepfool"]:
-        axes.step(*fooled_within(run["deepfool"][norm]), where="post", **style)
-    axes.set_xlabel(f"{NORMS[norm]} distance")
+def _distances(axes: Axes, run: Record, style: Style, *, key: str) -> None:
+    if found := run["deepfool"].get(key):
+        axes.step(*fooled_within(found), where="post", **style)
+    axes.set_xlabel(f"{NORMS[key]} distance")
     _accuracy_axis(axes, "share fooled within the distance")
 
 
@@ -75,9 +75,9 @@ def _training(axes: Axes, run: Record, style: Style, *, key: str) -> None:
 _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
     "fgsm": ("Under FGSM", partial(_curve, key="fgsm")),
     "worst-case": ("Under every attack", partial(_curve, key="worst_case")),
-    "deepfool-l2": ("DeepFool, L2", partial(_distances, norm="l2")),
-    "deepfool-linf": ("DeepFool, L∞", partial(_distances, norm="linf")),
-    "deepfool-l1": ("DeepFool, L1", partial(_distances, norm="l1")),
+    "deepfool-l2": ("DeepFool, L2", partial(_distances, key="l2")),
+    "deepfool-linf": ("DeepFool, L∞", partial(_distances, key="linf")),
+    "deepfool-l1": ("DeepFool, L1", partial(_distances, key="l1")),
     "loss": ("Training loss", partial(_training, key="loss")),
     "validation": ("Validation data under PGD", partial(_training, key="robust_accuracy")),
 }

@@ -21,6 +21,8 @@ ATTACKS = {
     "deepfool": "DeepFool",
     "apgd": "multi-step",
     "apgd-targeted": "targeted",
+    "narrowing": "narrowing",
+    "fab": "FAB",
     "square": "gradient-free",
     "transfer": "transfer",
 }
@@ -75,6 +77,12 @@ def size_label(run: Record) -> str:
     """What a curve's sizes count."""
     threat = as_threat(run["threat"])
     return f"ε ({threat.symbol})" if len(threat.members) == 1 else "share of each budget"
+
+
+def attack_columns(runs: list[Record]) -> dict[str, str]:
+    """The attacks that broke some image first, and their titles."""
+    used = dict.fromkeys(name for run in runs for name in run["broken"])
+    return {name: ATTACKS.get(name, name) for name in ATTACKS | used if name in used}
 
 
 def norms_of(runs: list[Record]) -> dict[str, str]:

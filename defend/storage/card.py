@@ -33,7 +33,7 @@ class Card:
     def attach(self, model: nn.Module) -> None:
         """As plain values, so that the model can still be copied, pickled and scripted."""
         vars(model)["training_card"] = asdict(self)
-        note(model, self.eps, self.bounds)
+        note(model, self.eps, self.bounds, rescaled=self.reading.pixels is not False)
 
     @property
     def class_names(self) -> tuple[str, ...] | None:

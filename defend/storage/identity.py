@@ -51,7 +51,7 @@ class Identity:
     def difference(self, stored: Facts) -> str | None:
         """The first fact in which `stored` differs, in words."""
         old, new = dict(_flat(stored)), dict(_flat(json.loads(json.dumps(self.facts))))
-        for key in old | new:
+        for key in sorted(old | new, key=lambda key: key.startswith("sha256.")):
             there, here = old.get(key, "not set"), new.get(key, "not set")
             if there not in (here, UNRECORDED) and (key in old or key not in self.defaults):
                 changed = key.startswith("sha256.")

@@ -12,9 +12,12 @@ from defend.threats.threat import Threat
 AUTO = "auto"  # as `bounds`: those of the threat, or else the model's own, or else 0 to 1
 
 
-def note(model: nn.Module, eps: Budget | None, bounds: Bounds) -> None:
-    """As plain values, so that the model can still be copied, pickled and scripted."""
-    vars(model)["training_bounds"] = Box.of(bounds).spec
+def note(model: nn.Module, eps: Budget | None, bounds: Bounds, *, rescaled: bool) -> None:
+    """As plain values, so that the model can still be copied, pickled and scripted.
+
+    `rescaled` says that its inputs may have been pixels that were scaled to fill the bounds.
+    """
+    vars(model).update(training_bounds=Box.of(bounds).spec, training_rescaled=rescaled)
     if eps is not None:
         vars(model)["training_eps"] = threat_of(eps, None).spec
 
@@ -26,7 +29,7 @@ def _noted(model: nn.Module, name: str) -> list[nn.Module]:
     return [found for child in model.children() for found in _noted(child, name)]
 
 
-def _are_unit_pixels(x: Tensor) -> bool:
+def are_unit_pixels(x: Tensor) -> bool:
     levels = 255 * x[:64].float()
     on_grid = torch.allclose(levels, levels.round(), atol=1e-3)
     return bool(on_grid and levels.min() >= 0 and levels.max() <= 255 and len(levels.unique()) > 3)
@@ -42,8 +45,9 @@ def box_for(model: nn.Module, x: Tensor, bounds: Bounds, eps: Budget | None = No
     }
     require(len(noted) == 1, "The model's parts were trained with different bounds. Set bounds.")
     box = Box.of(noted.pop())
+    rescaled = any(module.training_rescaled for module in _noted(model, "training_rescaled"))
     require(
-        box.spec in (UNIT, None) or not _are_unit_pixels(x),
+        box.spec in (UNIT, None) or not rescaled or not are_unit_pixels(x),
         f"The model was trained with the bounds {box.spec}, but these inputs are pixels from 0 to "
         "1. Read them with defend.load_data(..., model=model), or set bounds if they are right.",
     )

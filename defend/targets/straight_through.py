@@ -36,9 +36,9 @@ class _Passing(TorchFunctionMode):
         is_data = is_float and not isinstance(value, nn.Parameter)
         return bool(is_data and value.dim() and len(value) == self.count)
 
-    def mended(self, cut: Tensor) -> Tensor:
-        """`cut` joined to the last tensor with a gradient that it resembles, if there is one."""
-        for source in reversed(self.live):
+    def mended(self, cut: Any) -> Any:
+        """A batch with no gradient is joined to the last one that has one and that it resembles."""
+        for source in reversed(self.live) if self._is_batch(cut) and not cut.requires_grad else ():
             if source.numel() == cut.numel():
                 source = source.reshape(cut.shape).to(cut.device)
                 a, b = (t.detach().flatten().float() for t in (source, cut))
@@ -53,13 +53,12 @@ class _Passing(TorchFunctionMode):
             return None
         if name in _LEAVING:
             return func(args[0].detach(), *args[1:], **kwargs)
-        batches = [value for value in args if self._is_batch(value)]
-        if name in _LOOKING or not batches:
+        if name in _LOOKING or not any(map(self._is_batch, args)):
             return func(*args, **kwargs)
         in_place = name.endswith("_") and not name.endswith("__")
+        kept = args[: int(in_place)]
+        args = (*kept, *map(self.mended, args[len(kept) :]))
         first = args[0]
-        if first is batches[0] and not (in_place or any(b.requires_grad for b in batches)):
-            first = self.mended(first)
         if name.rstrip("_") in _FLAT and first.requires_grad:
             out = _with_slope(func(first.detach().clone(), *args[1:], **kwargs), first)
             out = first.copy_(out) if in_place else out

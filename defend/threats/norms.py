@@ -12,9 +12,6 @@ from defend.threats.threat import Ball, Generator
 
 _NEWTON_STEPS = 3  # enough for DeepFool, whose plane is itself only near the boundary
 _WIDEST_PATCH = 0.25
-import os
-
-POWER = float(os.environ.get("POWER", 3))
 
 
 def _toward_plane(ball: Ball, x: Tensor, w: Tensor, rise: Tensor) -> tuple[Tensor, ...]:
@@ -38,6 +35,7 @@ class Linf(Ball):
     """
 
     name, symbol, refine, is_box = "linf", "L∞", 8, True
+    plan, reach = "box", 1.0
 
     @property
     def spec(self) -> Any:
@@ -77,9 +75,11 @@ class Linf(Ball):
     def furthest(self, gradient: Tensor, x: Tensor) -> Tensor:
         return self.box.clip(x.add(self.direction(gradient), alpha=self.size))
 
-    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor) -> Tensor:
+    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor, *, exact: bool = False) -> Tensor:
         sign, weight, room, need = _toward_plane(self, x, w, rise)
-        return grown(self.direction(weight), room, need, weight, _NEWTON_STEPS).mul_(sign)
+        return grown(
+            self.direction(weight), room, need, weight, None if exact else _NEWTON_STEPS
+        ).mul_(sign)
 
     def trusted_step(self, step: int, features: int) -> float:
         return 0.15 * 1.5**step
@@ -92,6 +92,7 @@ class L2(Ball):
     """The change has a Euclidean length of at most `eps`."""
 
     name, symbol, refine = "l2", "L2", 30
+    plan, reach = "round", 2.0
 
     def length(self, v: Tensor) -> Tensor:
         return self._dual(v.flatten(1))
@@ -103,27 +104,37 @@ class L2(Ball):
         unit, _ = rescaled(gradient)
         return unit / per_image(self.length(unit).clamp_min(1e-12), unit)
 
-    def _stretched(self, size: Tensor, limit: Tensor) -> Tensor:
-        """min(t · size, limit) of length `eps`, or as long as it gets."""
-        need = size.new_full((len(size), 1), self.size**2)
+    def _stretched(self, size: Tensor, limit: Tensor, length: float | Tensor) -> Tensor:
+        """min(t · size, limit) of this length, or as long as it gets."""
+        need = (length * size.new_ones(len(size), 1)).square_()
         return grown(rescaled(size)[0].square_(), limit.square(), need).sqrt_()
 
     def project(self, point: Tensor, x: Tensor) -> Tensor:
         sign, size, room = self._parts(point - x, x)
-        return self._moved(x, torch.minimum(self._stretched(size, room), size).mul_(sign))
+        return self._moved(
+            x, torch.minimum(self._stretched(size, room, self.size), size).mul_(sign)
+        )
 
     def sample(self, x: Tensor, generator: Generator = None) -> Tensor:
         noise = torch.empty_like(x).normal_(generator=generator)
         radius = self.size * uniform(x.flatten(1)[:, 0], generator).abs() ** (1 / x[0].numel())
         return self.box.clip(x + self.steepest(noise, x) * per_image(radius, x))
 
-    def furthest(self, gradient: Tensor, x: Tensor) -> Tensor:
-        sign, size, room = self._parts(self.box.usable(gradient, x), x)
-        return self._moved(x, self._stretched(size, room).mul_(sign))
+    def _along(self, gradient: Tensor, point: Tensor, length: float | Tensor) -> Tensor:
+        """What a feature cannot use, once it has met its bound, goes to the others."""
+        sign, size, room = self._parts(gradient, point)
+        return self._moved(point, self._stretched(size.mul_(room.sign()), room, length).mul_(sign))
 
-    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor) -> Tensor:
+    def furthest(self, gradient: Tensor, x: Tensor) -> Tensor:
+        return self._along(gradient, x, self.size)
+
+    def step(self, point: Tensor, gradient: Tensor, size: float | Tensor, x: Tensor) -> Tensor:
+        length = size.flatten(1) if isinstance(size, Tensor) else size
+        return self.project(self._along(gradient, point, length), x)
+
+    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor, *, exact: bool = False) -> Tensor:
         sign, weight, room, need = _toward_plane(self, x, w, rise)
-        return grown(weight, room, need, weight, _NEWTON_STEPS).mul_(sign)
+        return grown(weight, room, need, weight, None if exact else _NEWTON_STEPS).mul_(sign)
 
     def trusted_step(self, step: int, features: int) -> float:
         return 0.03 * math.sqrt(features) * 1.3**step
@@ -136,6 +147,7 @@ class L1(Ball):
     """The changes to all features add up to at most `eps`."""
 
     name, symbol, refine = "l1", "L1", 30
+    plan, reach, stride = "sparse", 2.0, 1.0
 
     def length(self, v: Tensor) -> Tensor:
         return v.flatten(1).abs().sum(1)
@@ -146,8 +158,16 @@ class L1(Ball):
     def direction(self, gradient: Tensor) -> Tensor:
         """Spread over the steepest few features, since the steepest alone soon meets its bound."""
         unit, _ = rescaled(gradient)
-        unit = unit.sign() * unit.abs() ** POWER
+        unit = unit.sign() * unit.abs() ** 3
         return unit / per_image(self.length(unit).clamp_min(1e-12), unit)
+
+    def steepest(self, gradient: Tensor, point: Tensor) -> Tensor:
+        """Equal steps on about as many features as the budget can move from bound to bound."""
+        rows = self.box.usable(gradient, point).flatten(1)
+        count = max(math.ceil(self.size / extent(self.box.width)[1]), rows.shape[1] // 200, 1)
+        least = rows.abs().topk(min(count, rows.shape[1])).values[:, -1:]
+        step = rows.sign().mul_(rows.abs() >= least)
+        return (step / self.length(step).clamp_min(1)[:, None]).reshape(gradient.shape)
 
     def retract(self, point: Tensor, x: Tensor, radius: Tensor) -> Tensor:
         sign, size, room = self._parts(point - x, x)
@@ -158,13 +178,13 @@ class L1(Ball):
 
     def sample(self, x: Tensor, generator: Generator = None) -> Tensor:
         noise = torch.empty_like(x).normal_(generator=generator)
-        return self.project(x + self.size * self.steepest(noise, x) * 8, x)
+        return self.project(x + 8 * self.size * self.direction(self.box.usable(noise, x)), x)
 
     def furthest(self, gradient: Tensor, x: Tensor) -> Tensor:
         sign, size, room = self._parts(gradient, x)
         return self._moved(x, filled(size, room, x.new_full((len(x), 1), self.size)).mul_(sign))
 
-    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor) -> Tensor:
+    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor, *, exact: bool = False) -> Tensor:
         sign, weight, room, need = _toward_plane(self, x, w, rise)
         return filled(weight, room, need, weight).mul_(sign)
 

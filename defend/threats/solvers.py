@@ -6,6 +6,7 @@ from torch import Tensor
 from defend.backends.backend import Backend
 
 _MOST_STEPS = 30
+_USUALLY_FILLED = 64
 
 
 def _total(v: Tensor) -> Tensor:
@@ -21,13 +22,14 @@ def grown(
     limit: Tensor,
     need: Tensor,
     worth: Tensor | None = None,
-    steps: int = _MOST_STEPS,
+    steps: int | None = None,
 ) -> Tensor:
     """min(t · speed, limit) for the least t at which its sum, weighted by `worth`, is `need`.
 
     The sum is concave and piecewise linear in t, so Newton's method reaches t from below, and
     exactly. Where `need` is out of reach, every entry that can move ends at its limit.
     """
+    steps = steps or _MOST_STEPS
     rate = speed if worth is None else speed * worth
     t, reached, free = torch.zeros_like(need), torch.zeros_like(need), limit.sign()
     for step in range(1, steps + 1):
@@ -68,8 +70,13 @@ def shrunk(size: Tensor, limit: Tensor, total: Tensor) -> Tensor:
 
 def filled(priority: Tensor, limit: Tensor, need: Tensor, worth: Tensor | None = None) -> Tensor:
     """Entries go to their `limit` in order of `priority`, until their weighted sum is `need`."""
-    order = priority.argsort(dim=1, descending=True, stable=True)
-    gain = torch.minimum(limit if worth is None else limit * worth, need).gather(1, order)
-    before = gain.cumsum(1) - gain
-    taken = torch.empty_like(gain).scatter_(1, order, torch.minimum(gain, (need - before).relu_()))
+    # A few entries nearly always suffice, and finding those is quicker than sorting all.
+    for count in sorted({min(_USUALLY_FILLED, limit.shape[1]), limit.shape[1]}):
+        order = (priority * limit.sign()).topk(count).indices
+        gain = torch.minimum(limit if worth is None else limit * worth, need).gather(1, order)
+        total = gain.cumsum(1)
+        if Backend(need.device).surely(total[:, -1:] >= need):
+            break
+    part = torch.minimum(gain, (need - total + gain).relu_())
+    taken = torch.zeros_like(limit).scatter_(1, order, part)
     return taken if worth is None else taken / worth.clamp_min(1e-30)

@@ -98,7 +98,9 @@ class Ball(Threat):
 
     name: ClassVar[str]
     refine: ClassVar[int]  # how many slides along a decision boundary settle a distance
-    stride: ClassVar[float] = 2.0  # a search's first step, in budgets: across the whole ball
+    plan: ClassVar[str]  # which of the audit's plans suits its shape
+    reach: ClassVar[float]  # in budgets, the ball that a narrowing search begins in
+    stride: ClassVar[float] = 2.0  # a search's first step, in budgets
 
     def __init__(self, eps: Any) -> None:
         self.eps: PerFeature = per_feature(eps, "eps")
@@ -191,10 +193,11 @@ class Ball(Threat):
         """The allowed point that lies furthest along `gradient`. In L∞ this is FGSM."""
 
     @abstractmethod
-    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor) -> Tensor:
+    def shortest_step(self, x: Tensor, w: Tensor, rise: Tensor, *, exact: bool = False) -> Tensor:
         """The shortest r with w·r = rise and x + r inside the bounds; `x` and `w` are (N, D).
 
-        Where the bounds keep that plane out of reach, the step goes as far as it can.
+        Where the bounds keep that plane out of reach, the step goes as far as it can. Unless it
+        is to be `exact`, it may fall a little short, which is quicker.
         """
 
     @abstractmethod

@@ -20,7 +20,7 @@ from defend.data.splits import check_mixed
 from defend.data.tensors import check_classes
 from defend.errors import require
 from defend.targets.adapter import Model, as_module
-from defend.targets.defaults import note
+from defend.targets.defaults import are_unit_pixels, note
 from defend.targets.training import for_training
 from defend.threats.budgets import Budget
 from defend.training import watchdog
@@ -104,7 +104,8 @@ def train(
                     extras.on_epoch(epoch)
         if state.best:
             module.load_state_dict(state.best)
-    note(module, threat if threat.size else None, threat.box)
+    rescaled = not are_unit_pixels(given.sample)
+    note(module, threat if threat.size else None, threat.box, rescaled=rescaled)
     kept = state.best_epoch or plan.epochs
     return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
 

@@ -47,7 +47,7 @@ def _on_worst(model: nn.Module, points: list[Tensor], y: Tensor, *, dropout: boo
 class Objective(ABC):
     """A loss on a batch `x` (N, ...) with labels `y`, against the threat `eps` inside `bounds`.
 
-    Under a union, each example is trained on its `"worst"` member, or each step on a `"random"` one.
+    `union` says whether each example meets the worst member of a union, or each step a random one.
     """
 
     eps: Budget
