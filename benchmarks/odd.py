@@ -2,9 +2,11 @@
 
 Each defence stands in front of a shipped model. "Its images" is the accuracy of the defence on
 the audit's own returned images, measured here afresh.
+Arguments choose defences by words of their names.
 """
 
 import io
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,8 +35,8 @@ def shift(x: Tensor) -> Tensor:
     return x.roll((down, across), (2, 3))
 
 
-def two_bits(x: Tensor) -> Tensor:
-    return (3 * x).round() / 3
+def three_bits(x: Tensor) -> Tensor:
+    return (7 * x).round() / 7
 
 
 def median(x: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ def defences() -> list[Defence]:
         Defence("Gaussian noise, 0.25", 0.1, before(noise), before(noise), True),
         Defence("random shifts", 0.3, before(shift, robust), before(shift, robust), True),
         Defence("dropout at test time", 0.12, with_dropout(plain), plain, True),
-        Defence("rounding to two bits", 0.17, before(two_bits), before(passed(two_bits))),
+        Defence("rounding to three bits", 0.1, before(three_bits), before(passed(three_bits))),
         Defence("SciPy's median filter", 0.12, before(median), before(torch_median)),
         Defence("SciPy's Gaussian filter", 0.12, before(blur), before(torch_blur)),
         Defence("JPEG at quality 30", 0.12, before(jpeg), before(passed(jpeg))),
@@ -135,7 +137,7 @@ def main() -> None:
     torch.manual_seed(0)
     x, y = (tensor[sample(10_000, IMAGES)] for tensor in defend.load_data("mnist", "test"))
     header("defence", "ε", "gradient", "`evaluate`", "its images", "adaptive attack")
-    for defence in defences():
+    for defence in (d for d in defences() if all(word in d.name for word in sys.argv[1:])):
         report = defend.evaluate(defence.model, (x, y), defence.eps)
         attacks = report.adversarial, adaptive_attack(defence, x, y)
         figures = report.robust_accuracy, *(scores(defence, found, y).mean() for found in attacks)

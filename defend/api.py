@@ -3,20 +3,23 @@
 from defend.attacks.deepfool import Found, Status, deepfool
 from defend.attacks.eight_bit import to_8bit
 from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
-from defend.audit.report import Report
 from defend.audit.statistics import Accuracy, Curve
 from defend.audit.sweep import fgsm_sweep
 from defend.backends.ranks import distributed
-from defend.commands.python import evaluate, fit
+from defend.commands.python import compare, evaluate, fit
+from defend.commands.results import Comparison, Report
 from defend.errors import DefendError, TrainingError
 from defend.models.layers import Normalize, Threshold
+from defend.papers.measures import Subject
 from defend.recipe.testing import load_data
 from defend.storage.checkpoint import load
+from defend.storage.checkpoint import save_model as save
 from defend.threats.norms import L1, L2, Linf
 from defend.threats.threat import Threat
 from defend.threats.union import Union
 from defend.training.crafting import maximise
-from defend.training.history import Epoch, History
+from defend.training.extensions import AWP, MART
+from defend.training.history import Epoch, History, Step, Stop
 from defend.training.objectives import (
     IBP,
     PGD,
@@ -29,12 +32,15 @@ from defend.training.objectives import (
 )
 
 __all__ = [
+    "AWP",
     "IBP",
     "L1",
     "L2",
+    "MART",
     "PGD",
     "TRADES",
     "Accuracy",
+    "Comparison",
     "Curve",
     "DefendError",
     "Epoch",
@@ -49,10 +55,14 @@ __all__ = [
     "RandomFGSM",
     "Report",
     "Status",
+    "Step",
+    "Stop",
+    "Subject",
     "Threat",
     "Threshold",
     "TrainingError",
     "Union",
+    "compare",
     "deepfool",
     "distributed",
     "evaluate",
@@ -64,5 +74,6 @@ __all__ = [
     "load_data",
     "maximise",
     "pgd",
+    "save",
     "to_8bit",
 ]

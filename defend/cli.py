@@ -113,6 +113,9 @@ def train(
 @app.command()
 def evaluate(
     model: Model,
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="A factory's arguments.")
+    ] = None,
     data: Data = None,
     eps: Eps = None,
     effort: Effort = "default",
@@ -120,6 +123,12 @@ def evaluate(
     epsilons: Annotated[
         str | None, Option(help="Sizes for the sweep: 0,0.1,0.2. Each is audited at full effort.")
     ] = None,
+    attack: Annotated[
+        list[str] | None, Option(help="An attack of your own to run as well: file.py:name.")
+    ] = None,
+    deepfool: Annotated[
+        Literal["refined", "paper"], Option(help="Whose distances to report.")
+    ] = "refined",
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
@@ -137,9 +146,13 @@ def evaluate(
         from defend.commands.evaluate import assess
         from defend.commands.subject import ModelChoice, numbers
         from defend.recipe.job import Evaluation
+        from defend.recipe.tables import parsed
 
-        choice, sizes = ModelChoice(model, weights, mean, std), numbers(epsilons, "--epsilons")
-        how = Evaluation(_eps(eps), n, effort, tuple(sizes) if sizes else None)
+        choice = ModelChoice(model, weights, mean, std, dict(map(parsed, arguments or ())))
+        sizes = numbers(epsilons, "--epsilons")
+        how = Evaluation(
+            _eps(eps), n, effort, tuple(sizes) if sizes else None, tuple(attack or ()), deepfool
+        )
         with distributed(device):
             assess(
                 choice,

@@ -6,7 +6,8 @@ import importlib
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -38,7 +39,9 @@ def users_code(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise DefendError(f"{what} failed: {type(error).__name__}: {error}") from error
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_own(f.filename)]
+        where = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+        raise DefendError(f"{what} failed{where}: {type(error).__name__}: {error}") from error
 
 
 def is_own(file: str | Path | None) -> bool:
@@ -149,3 +152,16 @@ def resolve(name: str, kind: str) -> Any:
     if not hasattr(module, attribute):
         raise unknown(kind, attribute, (n for n in dir(module) if not n.startswith("_")))
     return getattr(module, attribute)
+
+
+def given_or_named(value: Any, kind: str) -> Any:
+    """A setting that Python gives as an object, and a recipe by its name."""
+    return resolve(value, kind) if isinstance(value, str) else value
+
+
+def digests_of(named: Mapping[str, str]) -> dict[str, str]:
+    """For each role that the user's code fills, one digest of all that code."""
+    found = {role: digests(name) for role, name in named.items()}
+    return {
+        role: hashlib.sha256(repr(own).encode()).hexdigest() for role, own in found.items() if own
+    }

@@ -27,6 +27,9 @@ objective.eps = 0.1
 """
 
 
+# Two workers share the cores, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("quick")
 

@@ -171,6 +171,16 @@ def test_a_threshold_is_attacked_as_well_as_from_behind(front, cnn, digits):
     assert (predict(model, found) == digits[1]).sum() == 0
 
 
+def test_a_blur_outside_torch_gets_the_blurs_own_gradient(cnn, digits):
+    def blur(x):
+        return nn.functional.avg_pool2d(x, 3, 1, 1)
+
+    hidden = Wrapped(cnn, lambda x: torch.from_numpy(blur(x.detach()).numpy()))
+    x, y = 0.9 * digits[0] + 0.1 * torch.rand_like(digits[0]), digits[1]
+    found, expected = (defend.fgsm(model, x, y) for model in (hidden, Wrapped(cnn, blur)))
+    assert (found == expected).float().mean() > 0.95
+
+
 def test_a_model_outside_torch_gets_a_fitted_gradient_or_the_users():
     model, x = linear(20, 3, torch.float32), torch.rand(100, 20)
     y, (weight, bias) = predict(model, x), (w.numpy() for w in model.parameters())

@@ -83,7 +83,7 @@ def test_a_folder_is_never_shared(finished, recipe):
     ):
         invoke("train", recipe, "--out", folder)
     with pytest.raises(defend.DefendError, match="3 models"):
-        invoke("evaluate", folder)
+        defend.load(folder)
 
 
 def test_evaluate(finished, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from models import Wrapped
 
 import defend
-from defend.training.objectives import OBJECTIVES
+from defend.training.extensions import OBJECTIVES
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]

@@ -9,6 +9,7 @@ from commands import invoke, results
 
 from defend.recipe.recipe import read_recipe
 
+pytestmark = pytest.mark.usefixtures("brief")
 ROOT = Path(__file__).parent.parent
 
 
@@ -42,6 +43,24 @@ def test_from_a_users_module_to_a_robust_model(tmp_path, monkeypatch):
         assert invoke(*shlex.split(line)[1:]).exit_code == 0
     assert scope["report"].robust_accuracy > 0.5
     assert results(tmp_path / "runs/mine")["runs"][0]["robust_accuracy"] > 0.5
+
+
+def test_from_an_idea_to_a_comparison(tmp_path, monkeypatch):
+    page, code = "docs/your-idea.md", blocks("docs/your-idea.md", "python")
+    cut = code.index("from torch import nn")
+    (tmp_path / "idea.py").write_text(code[:cut], encoding="utf-8")
+    (tmp_path / "study.toml").write_text(blocks(page, "toml"), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    shown = invoke(*shlex.split(blocks(page, "sh"))[1:]).output
+    runs = results(tmp_path / "runs/study")["runs"]
+    assert len({(run["variant"], run["eps"], run["seed"]) for run in runs}) == len(runs) == 18
+    assert "mine-eps_0.1, 3 seeds" in shown
+    for run in runs:
+        assert 0.3 < run["robust_accuracy"] <= run["attacks"]["borrowed_strokes"]["value"]
+    exec(code[cut:], {})
+    assert len(results(tmp_path / "runs/both")["runs"]) == 2
 
 
 def test_links_lead_somewhere():

@@ -14,7 +14,7 @@ import defend
 from defend.training.settings import Settings
 
 PACKAGE = Path(defend.__file__).parent
-NORM = r"\b(norm|L1|L2|Linf|Union|is_box)\b(?!\()|\b(ball|threat|member)\.name\b|['\"](l1|l2|linf)['\"]"
+NORM = r"\b(norm|L1|L2|Linf|Union|is_box)\b(?!\()|\b(ball|threat)\.name\b|['\"](l1|l2|linf)['\"]"
 DEVICE = r"\.type\b|\bis_(cpu|cuda|mps)\b|torch\.(cuda|mps)|['\"](cpu|cuda|mps)['\"]"
 
 

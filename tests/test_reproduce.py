@@ -71,10 +71,14 @@ def test_the_recipes_have_the_papers_schedules():
     train = first("goodfellow", "adversarial").train
     for updates in (0, 20_000, 100_000, 150_000):
         expected = 0.1 / 1.000004**updates
-        assert train.rate_at(updates / 150_000) == pytest.approx(expected, rel=0.004)
+        assert train.learning_rate * train.share_at(updates / 150_000) == pytest.approx(
+            expected, rel=0.004
+        )
     madry = first("madry")
     assert madry.train.epochs * (60_000 - madry.data.validation) / madry.train.batch_size == 100_000
-    rates = [first("trades").train.rate_at((epoch - 0.5) / 100) for epoch in (54, 55, 75, 90)]
+    rates = [
+        0.01 * first("trades").train.share_at((epoch - 0.5) / 100) for epoch in (54, 55, 75, 90)
+    ]
     assert rates == pytest.approx([1e-2, 1e-3, 1e-4, 1e-5])
 
 

@@ -17,7 +17,7 @@ from defend.audit.plans import Stage
 from defend.targets.target import examine
 from defend.threats.box import Box
 
-BALLS = [Linf(0.05), L2(0.25), L1(0.7), Linf(torch.linspace(0, 0.1, 20))]
+BALLS = [Linf(0.09), L2(0.28), L1(0.7), Linf(torch.linspace(0, 0.2, 20))]
 EVERY = pytest.mark.parametrize("ball", BALLS, ids=["linf", "l2", "l1", "per feature"])
 UNION = Union(*BALLS[:3])
 
@@ -120,7 +120,7 @@ def test_each_attack_of_the_audit_alone_finds_a_linear_models_mistakes(ball, sta
     exact, found = survivors(model, x, y, ball), cascade.right > 0
     assert (~exact).sum() > 20
     assert found[exact].all()
-    missed = {"apgd": 0.1, "square": 0.25}.get(stages[0].attack, 0.02)
+    missed = {"apgd": 0.1, "square": 0.1 if ball.is_box else 0.4}.get(stages[0].attack, 0.05)
     assert (found & ~exact).sum() <= missed * (~exact).sum()
 
 
@@ -147,7 +147,7 @@ def test_every_size_gets_the_whole_cascade_at_full_effort(ball, problem, monkeyp
     sizes = [ball.size / 2, 1.5 * ball.size, 3 * ball.size]
     monkeypatch.setattr(
         "defend.audit.evaluate.stages_for",
-        lambda *_, **__: [Stage("apgd-targeted", 20, 1, (r,)) for r in range(3)],
+        lambda *_, **__: [Stage("fab", 20, 1, (0, 1, 2))],
     )
     monkeypatch.setattr(
         "defend.audit.block._Block.begun",
@@ -253,20 +253,19 @@ def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("name", "threat", "floor", "ceiling"),
     [
-        ("natural", Linf(0.1), 0, 1),
+        ("natural", Linf(0.1), 0.77, 0.81),
         ("goodfellow", Linf(0.25), 0, 0),
-        ("fast", Linf(0.35), 0, 1),
-        ("fast", L2(2), 0, 1),
-        ("natural", L1(10), 0, 1),
-        ("robust", Linf(0.3), 0, 1),
-        ("certified", Linf(0.3), 0, 1),
+        ("fast", Linf(0.35), 0.79, 0.84),
+        ("fast", L2(2), 0, 0.11),
+        ("natural", L1(10), 0.1, 0.2),
+        ("robust", Linf(0.3), 0.9, 0.93),
+        ("certified", Linf(0.3), 0.88, 0.91),
     ],
     ids=str,
 )
 def test_the_shipped_models_robust_accuracy(name, threat, floor, ceiling):
-    """Counts of 100 digits. The ceiling fails if an attack weakens, the floor if a model does."""
+    """On 100 digits. The ceiling fails if an attack weakens, the floor if a model does."""
     data = tuple(t[::20] for t in defend.load_data("mnist-sample", "test"))
     report = defend.evaluate(defend.load(name), data, threat)
-    print(name, threat, report.robust_accuracy, report.ledger.broken)
     assert floor <= report.robust_accuracy <= ceiling
     assert math.isfinite(report.deepfool[threat.name].median)

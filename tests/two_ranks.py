@@ -9,6 +9,7 @@ from torch import nn
 
 import defend
 from defend.backends import ranks
+from defend.training import loop
 
 OBJECTIVES = {
     "plain": defend.Plain(),
@@ -56,17 +57,23 @@ def awkward():
 def resumed(folder):
     """The weights of an unbroken run, and of one that stopped and went on."""
 
-    def stop(epoch):
-        raise InterruptedError
+    def stop(step):
+        if step.step == 10:
+            raise InterruptedError
 
+    loop.SAVE_SECONDS, loop._CLOCK_STEPS = 0, 2  # so it goes on from within the second epoch
     data = tuple(tensor[::50] for tensor in defend.load_data("mnist-sample"))
     job = {"epochs": 3, "batch_size": 33, "seed": 0, "validation": data, "progress": False}
-    models = [small_model().insert(1, nn.BatchNorm2d(3).double()) for _ in range(3)]
+    job |= {"optimizer": "muon", "average": 0.9, "affine": 0.1}
+    models = [
+        small_model().insert(1, nn.BatchNorm2d(3).double()).append(nn.Linear(10, 10).double())
+        for _ in range(3)
+    ]
     defend.fit(models[0], data, defend.PGD(0.05), **job)
     # Each rank has a folder of its own, as on several machines.
     job |= {"resume": folder / f"rank{ranks.rank()}" / "state"}
     with suppress(InterruptedError):
-        defend.fit(models[1], data, defend.PGD(0.05), on_epoch=stop, **job)
+        defend.fit(models[1], data, defend.PGD(0.05), on_step=stop, **job)
     defend.fit(models[2], data, defend.PGD(0.05), **job)
     return models[0].state_dict(), models[2].state_dict()
 

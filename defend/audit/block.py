@@ -36,6 +36,7 @@ class Plan:
     stages: list[list[Stage]]  # for each member of the threat
     distances: Mapping[str, Method]
     certify: bool
+    reported: Mapping[str, Method]  # distances to report in place of those, if any
     attacks: Mapping[str, OwnAttack] = field(default_factory=dict)
 
     @property
@@ -177,8 +178,9 @@ def measure(
         for names in zip(*(c.broken_by for c in cascades), strict=True)
     ]
     distances = {
-        name: Distances(f.distance, f.status, f.iterations, plan.distances[name].ball.length(x))
-        for name, f in found.items()
+        name: Distances(f.distance, f.status, f.iterations, method.ball.fitted(x).length(x))
+        for name, method in (plan.reported or plan.distances).items()
+        for f in [deepfool_block(target, x, y, method) if plan.reported else found[name]]
     }
     shown = [
         example

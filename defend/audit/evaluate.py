@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from defend.bounds.margins import obstacle
 from defend.data.examples import Data, Examples
 from defend.data.held import Batch
 from defend.data.splits import sample
-from defend.errors import require
+from defend.errors import look_up, require
 from defend.targets.adapter import Model
 from defend.targets.defaults import AUTO, trained_threat
 from defend.targets.target import Target, examine
@@ -118,6 +119,7 @@ def evaluate(
     epsilons: Iterable[float] | None = None,
     bounds: Bounds = AUTO,
     attacks: Iterable[OwnAttack] | Mapping[str, OwnAttack] = (),
+    deepfool: Literal["refined", "paper"] = "refined",
     surrogate: Model | None = None,
     device: str | torch.device | None = None,
     seed: int = 0,
@@ -139,7 +141,11 @@ def evaluate(
         stages = [stages_for(b, effort, randomised=target.randomised) for b in threat.members]
         uncertified = obstacle(target, few, fitted)
         distances = _distances(fitted)
-        plan = Plan(fitted, sizes, [*traced], stages, distances, not uncertified, named(attacks))
+        papers = {name: Method(m.ball.within(None), 0, None) for name, m in distances.items()}
+        reported = look_up("deepfool", deepfool, {"refined": {}, "paper": papers})
+        plan = Plan(
+            fitted, sizes, [*traced], stages, distances, not uncertified, reported, named(attacks)
+        )
         parts, others, images = _audited(target, given, indices, plan, seed, progress)
 
     everything = Verdicts.join([part.verdicts for part in parts] + others)
@@ -156,7 +162,7 @@ def evaluate(
         adversarial=images.to(given.sample.device),
         cascaded=tuple(sorted({threat.size, *traced})),
         deepfool={name: Distances.join([p.distances[name] for p in parts]) for name in distances},
-        deepfool_algorithm=str(distances["l2"]),
+        deepfool_algorithm=str((reported or distances)["l2"]),
         gradient=target.source,
         randomised=target.randomised,
         uncertified=uncertified,

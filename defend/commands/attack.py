@@ -155,7 +155,8 @@ def attack_files(
     for path in paths:
         _read(path, model, card.model.shape, card.reading.framing)
     settings = {
-        "model": asdict(choice) | {"weights": choice.file and file_digest(choice.file)},
+        "model": {k: v for k, v in asdict(choice).items() if v != {}}
+        | {"weights": choice.file and file_digest(choice.file)},
         "images": [file_digest(path) for path in paths],
         "attack": asdict(attack) | {"norm": str(float(attack.norm))},
         "sha256": code_of(model, card),

@@ -4,34 +4,30 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from statistics import mode
 
 import pydantic
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from defend import plugins
-from defend.attacks.transfer import transfer
 from defend.audit.plans import Effort
-from defend.audit.statistics import holm, mcnemar
 from defend.backends.backend import Backend
-from defend.commands.output import FILES, save, show
+from defend.commands.output import FILES, publish_results, show
+from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.subject import Measurement, ModelChoice, relative
 from defend.data.sources import data_name
 from defend.errors import require
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
-from defend.reporting.record import Record, with_verdicts
+from defend.reporting.record import Record
 from defend.storage import checkpoint
 from defend.storage.card import Card
 from defend.storage.files import read_json, write_json
 from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
 from defend.storage.identity import Identity, file_digest
-from defend.threats.budgets import Budget, described, threat_of, usual_budget, widest
-
-_MOST_MODELS = 100
+from defend.threats.budgets import Budget, threat_of, usual_budget, widest
 
 
 @dataclass(frozen=True)
@@ -78,7 +74,7 @@ def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str
         name = _trusted(source, name, trusted)
     if checkpoint.is_code(name):
         mean, std = (None if card else made.get(key) for key in ("mean", "std"))
-        model, card = checkpoint.read_trained(name, file, mean, std)
+        model, card = checkpoint.read_trained(name, file, mean, std, made.get("options"))
     else:
         model, card = checkpoint.read(file or source)
     recipe = file and file.with_name("recipe.json")
@@ -91,7 +87,9 @@ def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str
         bounds=bounds,
         reading=reading.over(card.reading),
     )
-    family = json.dumps([settings, card.model.name, card.model.mean, card.model.std])
+    family = json.dumps(
+        [settings, card.model.name, card.model.mean, card.model.std, card.model.options]
+    )
     return _Entry(model, card, file, stored, family, Path(source).resolve().name)
 
 
@@ -109,23 +107,13 @@ def _names(entries: list[_Entry]) -> list[str]:
 
 def _record(entry: _Entry, wanted: Measurement, out: Path) -> Record:
     """The stored evaluation if it was made in just this way; otherwise a new one."""
-    if entry.stored.get("identity") == (key := wanted.key):
+    if entry.stored.get("identity", [None])[0] == (key := wanted.key):
         return entry.stored | {"measured_again": False}
     kept = out / "measured" / f"{key}.json"
     if (measured := wanted.stored([kept])) is None:
         write_json(kept, measured := wanted.take())
     weights = entry.file and file_digest(entry.file)
     return entry.stored | measured | {"weights_sha256": weights, "measured_again": True}
-
-
-def _differences(survived: Tensor) -> list[Record]:
-    pairs = list(combinations(range(len(survived)), 2))
-    counts = [[int((survived[a] & ~survived[b]).sum()) for a, b in (p, p[::-1])] for p in pairs]
-    chances = [mcnemar(*count) for count in counts]
-    return [
-        {"runs": pair, "only_survived": count, "p": p, "significant": adjusted < 0.05}
-        for pair, count, p, adjusted in zip(pairs, counts, chances, holm(chances), strict=True)
-    ]
 
 
 def compare(
@@ -141,7 +129,7 @@ def compare(
 ) -> None:
     """By default on the first model's test data, at the largest ε that any was trained for."""
     found = [(source, file, run) for source in sources for file, run in _stored(source)]
-    require(len(found) <= _MOST_MODELS, f"Give at most {_MOST_MODELS} models, not {len(found)}.")
+    require(len(found) <= MOST_MODELS, f"Give at most {MOST_MODELS} models, not {len(found)}.")
     opened = (_entry(*each, trusted) for each in found)
     entries = list({(entry.file, entry.family): entry for entry in opened}.values())
     models = [
@@ -169,7 +157,7 @@ def compare(
     ]
     names = [file_digest(e.file) if e.file else e.card.model.name for e in entries]
     facts = {"models": names, "test": test.digest, **asdict(how)}
-    parts = {"comparison": Identity(facts, frozenset(["epsilons"]))}
+    parts = {"comparison": Identity(facts, frozenset(["epsilons", "attacks", "deepfool"]))}
     out = out or default_folder("compare", parts)
     with claim(out, parts, FILES):
         runs: list[Record] = [
@@ -180,19 +168,6 @@ def compare(
         ]
         rows = torch.tensor(runs[0]["images"]["index"])
         inputs, y = [own.inputs(rows) for own, _ in sets], test.labels
-        right = transfer([entry.model for entry in entries], inputs, y[rows], threat)
-        # An example from another model is an attack too, so its hits count.
-        runs = [
-            with_verdicts(run, "transfer", right[:, i].amin(0).tolist())
-            for i, run in enumerate(runs)
-        ]
-        order = sorted(
-            range(len(runs)),
-            key=lambda i: (-runs[i]["robust_accuracy"], -runs[i]["clean_accuracy"]),
-        )
-        runs = [runs[i] for i in order]
-        survived = torch.tensor([[not by for by in run["images"]["broken_by"]] for run in runs])
-        matrix = right[order][:, order].amin(2).double().mean(2).tolist()
-        comparison = {"transfer": matrix, "differences": _differences(survived)}
-        description = f"Every model on the same {how.n} images, at ε = {described(threat.spec)}."
-        show(out, save(out, "Comparison", description, runs, comparison=comparison))
+        results = ranked(runs, [entry.model for entry in entries], inputs, y[rows], threat)
+        publish_results(out, results)
+        show(out, results)

@@ -1,7 +1,7 @@
-"""`defend evaluate`: measure a model that is already trained."""
+"""`defend evaluate`: measure a model that is already trained, or each in a folder."""
 
 from collections.abc import Collection
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from defend.backends.backend import Backend
@@ -19,6 +19,58 @@ from defend.storage.identity import Identity, file_digest, left_alone, weights_d
 from defend.threats.budgets import threat_of, usual_budget
 
 
+@dataclass(frozen=True)
+class _Task:
+    choice: ModelChoice
+    measurement: Measurement
+    config: Record
+
+
+def _task(
+    choice: ModelChoice,
+    data: str | None,
+    reading: ReadingChoice,
+    bounds: str | None,
+    how: Evaluation,
+    backend: Backend,
+) -> _Task:
+    (model, card), file = choice.read(), choice.file
+    ends = card.bounds if bounds is None else tables.bounds(bounds, "--bounds")
+    card = replace(card, bounds=ends, reading=reading.over(card.reading))
+    eps = (card.eps or usual_budget(ends)) if how.eps is None else how.eps
+    how = replace(how, eps=threat_of(eps, ends).spec)
+    data, [(test, card)] = test_sets([(model.to(backend.device), card)], data and data_name(data))
+    weights, made = file_digest(file) if file else weights_digest(model), card.model
+    config = {
+        "variant": choice.name,
+        "model": {"name": made.name, "mean": made.mean, "std": made.std}
+        | ({"options": choice.options} if choice.options else {}),
+        "data": {"name": data, "bounds": card.bounds},
+        "evaluate": asdict(how),
+        "sha256": code_of(model, card) | how.digests | {"weights": weights, "test": test.digest},
+    }
+    return _Task(choice, Measurement(model, card, test, how), config)
+
+
+def _record(task: _Task, reading: ReadingChoice, out: Path, upload: Collection[str]) -> Record:
+    name, file, config = task.choice.name, task.choice.file, task.config
+    record: Record = {
+        "name": name,
+        "seed": None,
+        "checkpoint": relative(file, out),
+        "data": config["data"]["name"],
+        "reading": asdict(reading),
+        "train_seconds": None,
+        "model": config["model"],
+        "weights_sha256": config["sha256"]["weights"],
+    } | task.measurement.take()
+    with tracked(out, name, config, "evaluate") as tracker:
+        tracker.log_evaluation(record, images=is_named(record["data"]) or "images" in upload)
+        if file and "weights" in upload:
+            tracker.log_weights(file)
+    return record
+
+
 def assess(
     choice: ModelChoice,
     data: str | None,
@@ -29,38 +81,20 @@ def assess(
     device: str | None,
     upload: Collection[str],
 ) -> None:
-    """By default on the data and at the ε that the model was trained for."""
-    (model, card), file = choice.read(), choice.file
-    ends = card.bounds if bounds is None else tables.bounds(bounds, "--bounds")
-    card = replace(card, bounds=ends, reading=reading.over(card.reading))
-    eps = (card.eps or usual_budget(ends)) if how.eps is None else how.eps
-    how = replace(how, eps=threat_of(eps, ends).spec)
-    model.to(Backend.choose(device).device)
-    data, [(test, card)] = test_sets([(model, card)], data and data_name(data))
-    weights = file_digest(file) if file else weights_digest(model)
-    config: Record = {
-        "variant": choice.name,
-        "model": {"name": card.model.name, "mean": card.model.mean, "std": card.model.std},
-        "data": {"name": data, "bounds": card.bounds},
-        "evaluate": asdict(how),
-        "sha256": code_of(model, card) | {"weights": weights, "test": test.digest},
+    """By default on the data and against the threat that each model was trained for."""
+    backend = Backend.choose(device)
+    tasks = [_task(each, data, reading, bounds, how, backend) for each in choice.each()]
+    title = (
+        tasks[0].choice.name
+        if len(tasks) == 1
+        else Path(choice.weights or choice.source).resolve().name
+    )
+    parts = {
+        f"evaluation {i + 1}" if i else "evaluation": Identity(
+            task.config, left_alone(evaluate=how)
+        )
+        for i, task in enumerate(tasks)
     }
-    parts = {"evaluation": Identity(config, left_alone(evaluate=how))}
-    out = out or default_folder(f"evaluate-{choice.name}", parts)
+    out = out or default_folder(f"evaluate-{title}", parts)
     with claim(out, parts, FILES):
-        record: Record = {
-            "name": choice.name,
-            "seed": None,
-            "checkpoint": relative(file, out),
-            "data": data,
-            "reading": asdict(reading),
-            "train_seconds": None,
-            "model": config["model"],
-            "weights_sha256": weights,
-        } | Measurement(model, card, test, how).take()
-        results = save(out, choice.name, "", [record])
-        with tracked(out, choice.name, config, "evaluate") as tracker:
-            tracker.log_evaluation(record, images=is_named(data) or "images" in upload)
-            if file and "weights" in upload:
-                tracker.log_weights(file)
-        show(out, results)
+        show(out, save(out, title, "", [_record(task, reading, out, upload) for task in tasks]))

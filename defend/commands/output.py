@@ -12,7 +12,7 @@ from defend.storage.folder import REPORT, RESULTS, publish
 FILES = (RESULTS, REPORT, *page.FIGURE_FILES)  # all that `save` may write
 
 
-def _publish(out: Path, results: Record) -> None:
+def publish_results(out: Path, results: Record) -> None:
     publish(out, {RESULTS: as_json(results)})
     html, figures = page.render(results)
     publish(out, {REPORT: html, **figures})
@@ -21,7 +21,7 @@ def _publish(out: Path, results: Record) -> None:
 def save(out: Path, title: str, description: str, runs: list[Record], **more: object) -> Record:
     """`more` holds a reproduction's claims and departures, or a comparison."""
     results = {"title": title, "description": description, "runs": runs, **more}
-    ranks.from_first(_publish, out, results)
+    ranks.from_first(publish_results, out, results)
     return results
 
 

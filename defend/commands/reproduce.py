@@ -13,7 +13,9 @@ from defend.commands.output import save, show
 from defend.commands.train import Experiment, opened
 from defend.data.splits import sample
 from defend.papers.claims import Claim
-from defend.papers.measures import MEASURES, Figures, Subject
+from defend.papers.measures import Figures, Subject
+from defend.plugins import digests
+from defend.recipe import choices
 from defend.recipe.job import Job, label
 from defend.recipe.recipe import Recipe
 from defend.recipe.tables import Table
@@ -21,7 +23,7 @@ from defend.reporting import terminal
 from defend.reporting.record import Record, finite
 from defend.reporting.tracking import tracked
 from defend.storage.files import read_json, write_json
-from defend.storage.identity import digest
+from defend.storage.identity import described, digest
 from defend.training.loop import Extras, train
 
 _TRIAL_STEPS = 4
@@ -31,7 +33,7 @@ def _seconds(experiment: Experiment, job: Job) -> float:
     """How long the job's training takes here, from a few steps on a model that is thrown away."""
     inputs, size = experiment.inputs[job.label], job.train.batch_size
     few = inputs.train.part(sample(len(inputs.train), _TRIAL_STEPS * size))
-    plan = replace(job.train, epochs=2, select=None, learning_rate=0.0)
+    plan = replace(job.train, epochs=2, select=None, patience=None, learning_rate=0.0)
     extras = Extras(seed=0, device=experiment.backend.device, progress=False)
     history = train(inputs.build(fresh=True), few, job.objective, plan, extras)
     return history.epochs[-1].seconds * job.train.epochs * len(inputs.train) / len(few)
@@ -51,7 +53,15 @@ def _figures(experiment: Experiment, run: Record, measure: Table, maker: Record 
     own = label(run["name"], run["seed"])
     path, key = (
         experiment.out / own / "measures.json",
-        digest([measure, run["identity"], maker and maker["identity"]]),
+        digest(
+            [
+                described(measure),
+                digests(measure["name"]),
+                run["identity"],
+                run["robust_accuracy"],
+                maker and maker["identity"],
+            ]
+        ),
     )
     kept = read_json(path) if path.exists() else {}
     if key not in kept:
@@ -61,8 +71,7 @@ def _figures(experiment: Experiment, run: Record, measure: Table, maker: Record 
             inputs.train
         )
         subject = Subject(model, source, *inputs.test.tensors(), mean_image, run["robust_accuracy"])
-        options = dict(measure)
-        figures = MEASURES[options.pop("name")](subject, **options)
+        figures = choices.measure(measure)[1](subject)
         kept[key] = {name: finite(value) for name, value in figures.items()}
         write_json(path, kept)
     return {name: math.nan if value is None else value for name, value in kept[key].items()}

@@ -1,7 +1,7 @@
 """A trained model as the command line names it, and measuring it once for each identity."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from os.path import relpath
 from pathlib import Path
 
@@ -10,13 +10,14 @@ from torch import nn
 from defend import plugins
 from defend.audit.evaluate import METHOD, evaluate
 from defend.data.held import Held
+from defend.recipe.choices import attack_function
 from defend.recipe.job import Evaluation
 from defend.recipe.tables import number
 from defend.reporting.record import Record, record_of
 from defend.storage import checkpoint
 from defend.storage.card import Card
 from defend.storage.files import read_json
-from defend.storage.identity import Facts, Identity, layers_digest, weights_digest
+from defend.storage.identity import Facts, Identity, described, layers_digest, weights_digest
 
 
 def numbers(text: str | None, name: str) -> list[float] | None:
@@ -32,10 +33,17 @@ class ModelChoice:
     weights: str | None = None
     mean: str | None = None
     std: str | None = None
+    options: Facts = field(default_factory=dict)  # a factory's arguments
+
+    def each(self) -> list["ModelChoice"]:
+        """One for each model, where a folder holds several."""
+        key = "weights" if checkpoint.is_code(self.source) else "source"
+        files = checkpoint.locate_all(named) if (named := getattr(self, key)) else []
+        return [replace(self, **{key: str(file)}) for file in files] if len(files) > 1 else [self]  # type: ignore[arg-type]
 
     def read(self) -> tuple[nn.Module, Card]:
         mean, std = numbers(self.mean, "--mean"), numbers(self.std, "--std")
-        return checkpoint.read_trained(self.source, self.weights, mean, std)
+        return checkpoint.read_trained(self.source, self.weights, mean, std, self.options)
 
     @property
     def file(self) -> Path | None:
@@ -77,7 +85,11 @@ class Measurement:
 
     @property
     def key(self) -> str:
-        blueprint, how = self.card.model, replace(self.how, n=min(self.how.n, len(self.test)))
+        """All that decides the figures, but for the user's own attacks."""
+        blueprint, how = (
+            self.card.model,
+            replace(self.how, n=min(self.how.n, len(self.test)), attacks=()),
+        )
         digests = {"weights": weights_digest(self.model), "test": self.test.digest}
         facts = {
             "model": [Path(blueprint.name).name, blueprint.options],
@@ -87,13 +99,18 @@ class Measurement:
         }
         return Identity(facts).key
 
+    @property
+    def attacks_key(self) -> str:
+        return Identity({"attacks": described(self.how.attacks), "sha256": self.how.digests}).key
+
     def stored(self, files: Iterable[Path]) -> Record | None:
         """The first of these files that holds this very measurement."""
-        key, records = self.key, (read_json(file) for file in files if file.exists())
-        return next((record for record in records if record.get("identity") == key), None)
+        keys, records = [self.key, self.attacks_key], map(read_json, filter(Path.exists, files))
+        return next((record for record in records if record.get("identity") == keys), None)
 
     def take(self) -> Record:
         how: Facts = vars(self.how) | {"bounds": self.card.bounds, "progress": True}
+        how["attacks"] = [*map(attack_function, how["attacks"])]
         report = evaluate(self.model, self.test, **how)
-        facts = {"identity": self.key, "test_sha256": self.test.digest}
+        facts = {"identity": [self.key, self.attacks_key], "test_sha256": self.test.digest}
         return facts | {"class_names": self.card.class_names} | record_of(report)

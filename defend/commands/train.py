@@ -38,15 +38,15 @@ def _attacked(model: nn.Module, data: Held, attack: str) -> Held:
     return Held(x + change.nan_to_num_(0.0), y, made_from=digest([data.digest, attack]))
 
 
-def _earlier(folder: Path, key: str) -> Path:
-    return folder / "measured" / f"{key[:16]}.json"
+def _earlier(folder: Path, keys: list[str] | None) -> Path:
+    return folder / "measured" / f"{digest(keys)[:16] if keys else 'format-1'}.json"
 
 
 def _keep(folder: Path, record: Record) -> None:
     """Make `record` the run's evaluation. One that was made in another way is kept beside it."""
     if (folder / EVALUATION).exists():
         old = read_json(folder / EVALUATION)
-        if (key := old.get("identity", "format-1")) == record["identity"]:
+        if (key := old.get("identity")) == record["identity"]:
             return
         write_json(_earlier(folder, key), old)
     write_json(folder / EVALUATION, record)
@@ -108,7 +108,9 @@ class Experiment:
         if not self.trained(job):
             return None
         folder, wanted = self.out / job.label, self._measurement(job)
-        return from_first(wanted.stored, [folder / EVALUATION, _earlier(folder, wanted.key)])
+        return from_first(
+            wanted.stored, [folder / EVALUATION, _earlier(folder, [wanted.key, wanted.attacks_key])]
+        )
 
     def _finish(self, job: Job, config: Record) -> Record:
         folder, data = self.out / job.label, str(self.inputs[job.label].card.data)
@@ -118,6 +120,8 @@ class Experiment:
             history = from_first(read_json, folder / _HISTORY)
             record = {
                 "name": job.name,
+                "variant": job.variant,
+                "grid": job.point,
                 "seed": job.seed,
                 "checkpoint": f"{job.label}/{checkpoint.FILE_NAME}",
                 "data": data,

@@ -50,7 +50,8 @@ class Examples:
         held = self.source
         if not isinstance(held, Held):
             stream = loaders.batches(held, shuffle=shuffle, soft=self.soft)
-            yield from loaders.regrouped(stream, sizes)
+            batches = loaders.regrouped(stream, sizes)
+            yield from loaders.with_own_generator(batches) if shuffle else batches
             return
         order = torch.randperm if shuffle else torch.arange
         for rows in order(len(held), device=held.values.device).split(sizes):

@@ -58,6 +58,18 @@ def regrouped(stream: Iterable[Batch], sizes: list[int]) -> Iterator[Batch]:
         parts = [(x[size:], y[size:])] if waiting else []
 
 
+def with_own_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Random draws in the data then do not depend on those of training, so an epoch can resume."""
+    state = torch.Generator().manual_seed(int(torch.randint(2**31, (), device="cpu"))).get_state()
+    while True:
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(state)
+            batch, state = next(batches, None), torch.get_rng_state()
+        if batch is None:
+            return
+        yield batch
+
+
 def fixed_dataset(data: Stream) -> Dataset[Any] | None:
     """The data set to read once, unless that would lose a sampler or freeze an augmentation."""
     if isinstance(data, DataLoader):

@@ -7,7 +7,7 @@ from torch import nn
 
 from defend import plugins
 from defend.errors import DefendError, look_up
-from defend.models import factories
+from defend.models import factories, stock
 from defend.models.architectures import ARCHITECTURES, Shape
 from defend.models.layers import Normalize
 
@@ -31,6 +31,9 @@ class Blueprint:
             model = factories.from_timm(self.name, self.shape, self.classes, pretrained=pretrained)
         else:
             model = self._built_in()
+        return self.normalised(model)
+
+    def normalised(self, model: nn.Module) -> nn.Module:
         if not self.normalises:
             return model
         return nn.Sequential(Normalize(self.mean or 0.0, self.std or 1.0), model)
@@ -40,8 +43,10 @@ class Blueprint:
         return bool(self.mean or self.std)
 
     def _built_in(self) -> nn.Module:
-        build = look_up("model", self.name, ARCHITECTURES)
         try:
+            if self.name == stock.NAME:
+                return stock.rebuilt(**self.options)
+            build = look_up("model", self.name, ARCHITECTURES)
             return build(self.shape, self.classes, **self.options)
         except (RuntimeError, TypeError, IndexError) as error:
             cause = str(error).splitlines()[0]

@@ -112,7 +112,7 @@ def prepare(job: Job, load: Loader) -> Inputs:
     card = replace(card, model=blueprint)
     train, test = (fitted(model, part, card, job.data.name) for part in (train, test))
     train, validation = splits.divided(train, count) if count else (train, None)
-    digests = plugins.digests(job.model) | {"train": train.digest}
+    digests = job.digests | {"train": train.digest}
     digests |= {"layers": layers_digest(model)} if ":" in job.model else {}
     digests |= {"validation": validation.digest} if validation else {}
     digests |= {"weights": file_digest(start)} if start else {}

@@ -1,16 +1,20 @@
 """One model to train and evaluate: a recipe's variant, with one seed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from defend import plugins
 from defend.audit.plans import Effort
 from defend.errors import require
+from defend.recipe import choices
 from defend.recipe.tables import Table
 from defend.recipe.testing import ReadingChoice
+from defend.storage.identity import described
 from defend.threats.box import UNIT, Bounds
 from defend.threats.budgets import Budget, threat_of, usual_budget
-from defend.training.objectives import OBJECTIVES, Objective
-from defend.training.settings import Settings
+from defend.training.extensions import FromFunction
+from defend.training.objectives import Objective
+from defend.training.settings import PLUGINS, Settings
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,18 @@ class Evaluation:
     n: int = 1000
     effort: Effort = "default"
     epsilons: tuple[float, ...] | None = None
+    attacks: tuple[Table | str, ...] = ()  # the user's own
+    deepfool: Literal["refined", "paper"] = "refined"
 
     def __post_init__(self) -> None:
         require(self.n >= 1, f"n must be at least 1, not {self.n}.")
+        vars(self)["attacks"] = tuple(map(choices.attack, self.attacks))
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the code of the user's attacks."""
+        names = [attack["name"] for attack in self.attacks if isinstance(attack, dict)]
+        return plugins.digests_of({f"attack {i}": name for i, name in enumerate(names, 1)})
 
 
 def label(variant: str, seed: int) -> str:
@@ -72,6 +85,17 @@ class Job:
     objective: Objective
     train: Settings
     evaluate: Evaluation
+    objective_name: str
+    variant: str  # `name` without the grid point
+    point: Table = field(default_factory=dict)  # the grid's values
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the user's code that training runs."""
+        named = {key: getattr(self.train, key) or "" for key in PLUGINS}
+        return plugins.digests(self.model) | plugins.digests_of(
+            named | {"objective": self.objective_name}
+        )
 
     @property
     def label(self) -> str:
@@ -88,14 +112,15 @@ class Job:
 
     def resolved(self) -> Table:
         """Every setting, defaults included, under the keys that a recipe uses."""
-        name = next(name for name, kind in OBJECTIVES.items() if kind is type(self.objective))
         objective = {key: value for key, value in vars(self.objective).items() if key != "bounds"}
+        if isinstance(self.objective, FromFunction):
+            objective = {key: objective[key] for key in ("eps", "union")} | self.objective.options
         return {
             "variant": self.name,
             "seed": self.seed,
             "data": asdict(self.data),
             "model": {"name": self.model, **self.model_options, **asdict(self.origin)},
-            "objective": {"name": name, **objective},
+            "objective": {"name": self.objective_name, **described(objective)},
             "train": asdict(self.train),
             "evaluate": asdict(self.evaluate) | {"eps": self.eps},
         }

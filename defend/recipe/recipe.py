@@ -3,20 +3,20 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import reduce
+from itertools import starmap
 from pathlib import Path
 
 from defend import catalog, plugins
 from defend.data.sources import data_name
-from defend.errors import DefendError, require, unknown
+from defend.errors import DefendError, look_up, require, unknown
 from defend.models.architectures import ARCHITECTURES
 from defend.papers.claims import Claim
-from defend.papers.measures import MEASURES
-from defend.recipe import tables
+from defend.recipe import choices, grids, tables
 from defend.recipe.job import DataChoice, Evaluation, Job, Origin, label
-from defend.recipe.tables import Table, checked, choice
+from defend.recipe.tables import Table, checked
 from defend.threats.budgets import sweep_sizes, threat_of
-from defend.training.objectives import OBJECTIVES
-from defend.training.settings import Settings
+from defend.training.settings import PLUGINS, Settings
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class _Layout:
     train: Table | None = None
     evaluate: Table | None = None
     variants: dict[str, Table] | None = None
+    grid: Table | None = None
     claims: tuple[Table, ...] = ()
 
 
@@ -45,10 +46,11 @@ class Recipe:
 
     def part(self, variants: Sequence[str]) -> list[Job]:
         """The jobs of these variants and of those that they start from; all, if none is named."""
-        known = {job.name for job in self.jobs}
+        known = {name for job in self.jobs for name in (job.name, job.variant)}
         wanted = set(variants or known)
         for name in wanted - known:
             raise unknown("variant", name, known)
+        wanted |= {job.name for job in self.jobs if job.variant in wanted}
         for job in reversed(self.jobs):
             if job.name in wanted and job.origin.start:
                 wanted.add(job.origin.start)
@@ -59,16 +61,16 @@ def _model(table: Table) -> tuple[str, Table, Origin]:
     common = {field.name for field in fields(Origin)}
     origin = Origin(**checked({k: v for k, v in table.items() if k in common}, Origin, "model"))
     rest = {"name": "lenet"} | {key: value for key, value in table.items() if key not in common}
-    name = str(rest["name"])
+    name = str(rest.pop("name"))
     if ":" not in name:
-        return *choice(rest, "model", ARCHITECTURES, skip=2), origin
-    del rest["name"]
+        build = look_up("model", name.lower(), ARCHITECTURES)
+        return name.lower(), checked(rest, build, "model", skip=2), origin
     for key in () if plugins.is_plugin(name) else rest:
         raise unknown("key", f"model.{key}", (f"model.{known}" for known in common))
     return plugins.absolute(name), rest, origin
 
 
-def _jobs(name: str, table: Table) -> list[Job]:
+def _jobs(variant: str, ending: str, point: Table, table: Table) -> list[Job]:
     layout = _Layout(**checked(table, _Layout, ""))
     seeds = layout.seeds
     require(
@@ -78,15 +80,30 @@ def _jobs(name: str, table: Table) -> list[Job]:
     data = DataChoice(**checked(layout.data, DataChoice, "data"))
     require("bounds" not in (layout.objective or {}), "Set data.bounds, not objective.bounds.")
     chosen = {"name": "goodfellow"} | (layout.objective or {})
-    kind, arguments = choice(chosen, "objective", OBJECTIVES)
-    arguments["bounds"] = data.bounds
-    objective = OBJECTIVES[kind](**arguments)
-    train = Settings(**checked(layout.train, Settings, "train"))
+    named, objective = choices.objective(chosen, data.bounds)
+    settings = checked(layout.train, Settings, "train")
+    settings |= {key: plugins.absolute(str(settings[key])) for key in PLUGINS if settings[key]}
+    train = Settings(**settings)
     evaluate = Evaluation(**checked(layout.evaluate, Evaluation, "evaluate"))
     require(data.validation != 0 or not train.select, "train.select needs data.validation above 0.")
-    model = _model(layout.model or {})
-    jobs = [Job(name, seed, data, *model, objective, train, evaluate) for seed in seeds]
+    model, options, origin = _model(layout.model or {})
+    origin = replace(origin, start=origin.start and origin.start + ending)
+    given = data, model, options, origin, objective, train, evaluate, named, variant, point
+    jobs = [Job(variant + ending, seed, *given) for seed in seeds]
     sweep_sizes(threat_of(jobs[0].eps, data.bounds), evaluate.epsilons)
+    return jobs
+
+
+def _grid(variant: str, table: Table, overrides: Table) -> list[Job]:
+    """A variant's jobs at each point of its grid. The command line wins over the grid."""
+    grid = _Layout(**checked(tables.merged(table, overrides), _Layout, "")).grid or {}
+    jobs = []
+    for ending, point in grids.points(grid, overrides):
+        change = reduce(tables.merged, starmap(tables.nested, point.items()), Table())
+        _resolve_data(change)
+        jobs += _jobs(
+            variant, ending, point, tables.merged(tables.merged(table, change), overrides)
+        )
     return jobs
 
 
@@ -100,7 +117,7 @@ def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list
         if "variants" in base and name not in base["variants"]:
             raise unknown("variant", name, base["variants"])
         try:
-            jobs += _jobs(name, tables.merged(tables.merged(base, variant), overrides))
+            jobs += _grid(name, tables.merged(base, variant), overrides)
         except DefendError as error:
             raise DefendError(f"In variant {name!r}: {error}") from error
     return jobs
@@ -111,8 +128,7 @@ def _claim(table: Table, variants: set[str]) -> Claim:
     claim = Claim(**checked(only | table, Claim, "claims"))
     for name in set(claim.variants) - variants:
         raise unknown(f"variant in claim {claim.name!r}:", name, variants)
-    name, options = choice(claim.measure, "measure", MEASURES, skip=1)
-    return replace(claim, measure={"name": name, **options})
+    return replace(claim, measure=choices.measure(claim.measure)[0])
 
 
 def _resolve_data(table: Table) -> None:
@@ -141,9 +157,10 @@ def read_recipe(
         _resolve_data(typed)
     whole = tables.merged(base, overrides)
     layout = _Layout(**checked(whole, _Layout, ""))
-    jobs = (
-        _variants(base, layout.variants, overrides) if layout.variants else _jobs(path.stem, whole)
-    )
+    if layout.variants:
+        jobs = _variants(base, layout.variants, overrides)
+    else:
+        jobs = _grid(path.stem, base, overrides)
     earlier: set[str] = set()
     for job in jobs:
         start = job.origin.start
@@ -151,6 +168,7 @@ def read_recipe(
             not start or label(start, job.seed) in earlier,
             f"{job.label} starts from {start!r}, which is not an earlier variant with that seed.",
         )
+        require(job.label not in earlier, f"Two runs have the name {job.label}. Rename a variant.")
         earlier.add(job.label)
     claims = tuple(_claim(claim, {job.name for job in jobs}) for claim in layout.claims)
     changed = [f"Overridden: {' '.join(assignments)}."] if assignments and claims else []

@@ -3,7 +3,6 @@
 import inspect
 import tomllib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from types import NoneType
@@ -11,7 +10,8 @@ from typing import Any, get_args
 
 import pydantic
 
-from defend.errors import DefendError, look_up, require, unknown
+from defend.errors import DefendError, require, unknown
+from defend.plugins import users_code
 from defend.threats.box import Bounds, Box
 from defend.threats.budgets import as_threat
 
@@ -19,6 +19,32 @@ Table = dict[str, Any]
 _CHOICES = ("data", "model", "objective", "measure")
 _MODEL_KEYS = ("name", "weights", "start", "pretrained", "mean", "std")
 _KEPT = ("eps", "start", "validation", "classes", "attack")  # they fit any `name`
+
+
+def dotted(table: Table) -> Table:
+    """Nested tables as one, with keys such as `train.epochs`."""
+    flat: Table = {}
+    for key, value in table.items():
+        inner = dotted(value) if isinstance(value, dict) else {}
+        flat |= {f"{key}.{name}": item for name, item in inner.items()} or {key: value}
+    return flat
+
+
+def nested(key: str, value: Any) -> Table:
+    """The table that sets one dotted key."""
+    for part in reversed(key.strip().split(".")):
+        value = {part.strip("\"'"): value}
+    return _folded(value)
+
+
+def parsed(assignment: str) -> tuple[str, Any]:
+    """The two sides of `KEY=VALUE`. The value is TOML, and a bare word is a string."""
+    key, equals, text = assignment.partition("=")
+    require(key and equals, f"Expected KEY=VALUE, as in train.epochs=3, not {assignment!r}.")
+    try:
+        return key, tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text
 
 
 def _folded(table: Table, within: str = "") -> Table:
@@ -32,7 +58,9 @@ def _folded(table: Table, within: str = "") -> Table:
         name = key if own else key.lower()
         require(name not in result, f"The key {name!r} is given twice.")
         inner = "" if within == "variants" else "model" if own else name
-        if isinstance(value, dict):
+        if name == "grid" and not within and isinstance(value, dict):
+            result[name] = dotted(value)
+        elif isinstance(value, dict):
             result[name] = _folded(value, inner)
         elif name == "claims" and isinstance(value, list):
             result[name] = [_folded(claim) if isinstance(claim, dict) else claim for claim in value]
@@ -99,17 +127,10 @@ def bounds(value: Any, name: str) -> Bounds:
 
 
 def overrides(assignments: Iterable[str]) -> Table:
-    """The table that `KEY=VALUE` arguments spell. Keys are dotted; a bare word is a string."""
+    """The table that `KEY=VALUE` arguments spell."""
     table: Table = {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        require(key and equals, f"Expected KEY=VALUE, as in train.epochs=3, not {assignment!r}.")
-        value: Any = text
-        with suppress(tomllib.TOMLDecodeError):
-            value = tomllib.loads(f"value = {text}")["value"]
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        table = merged(table, _folded(value))
+        table = merged(table, nested(*parsed(assignment)))
     return table
 
 
@@ -127,36 +148,45 @@ def merged(base: Table, change: Table) -> Table:
     return result
 
 
+def _typed(value: Any, key: str, kind: Any, name: str) -> Any:
+    """`value` as the type `kind`. Budgets and bounds have spellings of their own."""
+    untyped, given = kind in (Any, inspect.Parameter.empty), value
+    if (
+        isinstance(value, str)
+        and value.lower() == "none"
+        and (untyped or NoneType in get_args(kind))
+    ):
+        return None  # TOML has no null
+    if untyped:
+        return {"eps": budget, "bounds": bounds}.get(key, lambda value, _: value)(value, name)
+    if isinstance(value, str) and key == "eps":
+        given = number(value, name)
+    elif isinstance(value, str) and "Literal" in str(kind) and repr(value) not in str(kind):
+        given = value.lower()
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(given)
+    except pydantic.ValidationError as error:
+        raise DefendError(f"{name} = {value!r}: {error.errors()[0]['msg']}.") from error
+    except pydantic.PydanticUserError as error:
+        raise DefendError(f"{name} has the type {kind}, which a recipe cannot give.") from error
+
+
 def checked(table: Table | None, target: Callable[..., Any], where: str, skip: int = 0) -> Table:
     """`table` as arguments for `target`: of the types that it declares, with its defaults."""
     prefix = f"{where}." if where else ""
-    parameters = dict(list(inspect.signature(target).parameters.items())[skip:])
-    arguments = {name: parameter.default for name, parameter in parameters.items()}
+    with users_code(f"Reading the types of {where}"):
+        declared = list(inspect.signature(target, eval_str=True).parameters.values())[skip:]
+    parameters = {
+        p.name.lower(): p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    arguments = {p.name: p.default for p in parameters.values()}
     for spelt, value in (table or {}).items():
-        if (key := spelt.lower()) not in parameters:
+        if parameter := parameters.get(key := spelt.lower()):
+            arguments[parameter.name] = _typed(value, key, parameter.annotation, prefix + key)
+        elif any(p.kind == p.VAR_KEYWORD for p in declared):
+            arguments[spelt] = value
+        else:
             raise unknown("key", prefix + spelt, [prefix + name for name in parameters])
-        kind, given = parameters[key].annotation, value
-        if key == "eps" and kind in (Any, "Any"):
-            given = budget(value, prefix + key)
-        elif key == "eps" and isinstance(value, str):
-            given = number(value, prefix + key)
-        elif key == "bounds":
-            given = bounds(value, prefix + key)
-        elif isinstance(value, str) and value.lower() == "none" and NoneType in get_args(kind):
-            given = None  # TOML has no null
-        elif isinstance(value, str) and "Literal" in str(kind):
-            given = value.lower()
-        try:
-            arguments[key] = pydantic.TypeAdapter(kind).validate_python(given)
-        except pydantic.ValidationError as error:
-            raise DefendError(f"{prefix}{key} = {value!r}: {error.errors()[0]['msg']}.") from error
     for key, value in arguments.items():
         require(value is not inspect.Parameter.empty, f"{prefix}{key} is missing.")
     return arguments
-
-
-def choice(table: Table, where: str, known: dict[str, Any], skip: int = 0) -> tuple[str, Table]:
-    """The `name` that a table chooses from `known`, and its other keys as that one's arguments."""
-    options = dict(table)
-    name = str(options.pop("name", "")).lower()
-    return name, checked(options, look_up(where, name, known), where, skip)

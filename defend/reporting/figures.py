@@ -1,4 +1,4 @@
-"""The report's figures, as SVG."""
+"""The report's figures."""
 
 import io
 import math
@@ -84,13 +84,13 @@ _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
 NAMES = (*_FIGURES, "transfer")
 
 
-def _svg(figure: Figure) -> str:
-    svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+def svg(figure: Figure) -> str:
+    with matplotlib.rc_context(_STYLE):
+        figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None})
+    return text.getvalue()
 
 
-def _overlays(runs: list[Record]) -> Iterator[tuple[str, str]]:
+def _overlays(runs: list[Record]) -> Iterator[tuple[str, Figure]]:
     """A variant's seeds share a style."""
     styles: dict[str, Style] = {
         name: {
@@ -117,10 +117,10 @@ def _overlays(runs: list[Record]) -> Iterator[tuple[str, str]]:
             figure.legend(
                 handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
             )
-            yield name, _svg(figure)
+            yield name, figure
 
 
-def _transfer(runs: list[Record], matrix: list[list[float]]) -> str:
+def _transfer(runs: list[Record], matrix: list[list[float]]) -> Figure:
     count, names = len(runs), [_short(label) for label in labels(runs)]
     side = 0.6 + 0.36 * count
     figure = Figure((side + 2 + 0.075 * max(map(len, names)), side + 0.8), layout="constrained")
@@ -136,14 +136,14 @@ def _transfer(runs: list[Record], matrix: list[list[float]]) -> str:
     axes.tick_params(length=0)
     axes.grid(False)
     figure.suptitle("Accuracy on transferred examples, %", fontweight="bold")
-    return _svg(figure)
+    return figure
 
 
-def figures(results: Record) -> list[tuple[str, str]]:
-    """The name and SVG of each figure that is not empty."""
+def figures(results: Record) -> dict[str, Figure]:
+    """Each figure that is not empty, by name."""
     runs = results["runs"]
     with matplotlib.rc_context(_STYLE):
         drawn = list(_overlays(runs)) if runs else []
         if len(runs) > 1 and "comparison" in results:
             drawn.append(("transfer", _transfer(runs, results["comparison"]["transfer"])))
-    return drawn
+    return dict(drawn)

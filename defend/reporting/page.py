@@ -6,7 +6,7 @@ import jinja2
 
 from defend.errors import printable
 from defend.reporting import summary
-from defend.reporting.figures import NAMES, figures
+from defend.reporting.figures import NAMES, figures, svg
 from defend.reporting.record import Record
 
 FIGURE_FILES = {f"figures/{name}.svg": name for name in NAMES}
@@ -15,8 +15,8 @@ FIGURE_FILES = {f"figures/{name}.svg": name for name in NAMES}
 def render(results: Record) -> tuple[str, dict[str, str]]:
     """The page, and the SVG file of each of its figures."""
     results = printable(results)
-    drawn, runs = dict(figures(results)), results["runs"]
-    embedded = {name: base64.b64encode(svg.encode()).decode() for name, svg in drawn.items()}
+    drawn, runs = {name: svg(figure) for name, figure in figures(results).items()}, results["runs"]
+    embedded = {name: base64.b64encode(text.encode()).decode() for name, text in drawn.items()}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("defend.reporting", "."),
         autoescape=True,

@@ -89,7 +89,9 @@ def layers_digest(model: nn.Module) -> str:
         [name, type(layer).__name__, re.sub(r"0x[0-9a-f]+", "", layer.extra_repr())]
         for name, layer in model.named_modules()
     ]
-    return digest([layers, [list(weight.shape) for weight in model.parameters()]])
+    return digest(
+        [layers, [None if nn.parameter.is_lazy(w) else list(w.shape) for w in model.parameters()]]
+    )
 
 
 def _code(code: CodeType) -> list[Any]:

@@ -4,6 +4,10 @@ import ast
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
 from defend.storage.identity import UNRECORDED
 
 Record = dict[str, Any]
@@ -45,3 +49,14 @@ def state(old: Record) -> Record:
         "sha256": dict.fromkeys(("train", "validation", "model", "objective", "start"), UNRECORDED),
     }
     return old | {"identity": facts}
+
+
+def optimizer(groups: dict[str, dict[str, Tensor]], fresh: Optimizer) -> Record:
+    """An optimiser's state dict, from a training state that held a group for each weight."""
+    # The fused optimisers need each moment laid out in memory as its weight is.
+    moments = {
+        i: {n: t if n == "step" else torch.empty_like(weight).copy_(t) for n, t in stored.items()}
+        for i, weight in enumerate(fresh.param_groups[0]["params"])
+        if (stored := groups.get(f"optimizer.{i}"))
+    }
+    return fresh.state_dict() | {"state": moments}

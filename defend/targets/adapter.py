@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.backends.modules import mode, placement
+from defend.backends.tuning import Tuned
 from defend.errors import DefendError, require
 from defend.targets import outputs
 
@@ -68,6 +69,15 @@ class Adapted(nn.Module):
     def __init__(self, model: nn.Module, habits: Habits) -> None:
         super().__init__()
         self.model, self.habits = model, habits
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's objective or attack may call the model's own layers and methods."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "model" or name.startswith("_"):
+                raise
+            return getattr(self.model.model if isinstance(self.model, Tuned) else self.model, name)
 
     def scores(self, x: Tensor) -> Tensor:
         """The model's own output, for a batch of a size that it takes."""

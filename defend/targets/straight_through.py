@@ -7,6 +7,7 @@ The model's outputs are not changed.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,11 +18,33 @@ _SATURATING = ("sigmoid", "tanh")
 _LEAVING = ("numpy", "__array__", "tolist", "item")
 _LOOKING = ("__get__", "__len__", "dim", "size", "numel", "detach", "cpu", "is_floating_point")
 _LEAST_LIKENESS = 0.2
+_FILTER, _FITTED = 5, 8  # the side of a fitted filter, and the images that it is fitted to
 
 
 def _with_slope(value: Tensor, source: Tensor, slope: Tensor | float = 1.0) -> Tensor:
     """`value`, whose gradient also flows to `source` as if it were `slope` times that."""
     return value + (slope * (source - source.detach())).to(value)
+
+
+def _filtered(source: Tensor, cut: Tensor, error: Tensor) -> Tensor | None:
+    """`source` through the small linear filter that best gives `cut`, as a blur would.
+
+    None unless that halves the mean squared `error` of taking each pixel by itself.
+    """
+    if source.dim() != 4 or min(source.shape[2:]) <= _FILTER or error <= 1e-4 * cut.var():
+        return None
+    planes = source.flatten(0, 1)[:, None]
+    patches = F.unfold(planes[:_FITTED].detach(), _FILTER, padding=_FILTER // 2).mT.flatten(0, 1)
+    wanted = cut.flatten(0, 1)[:_FITTED].flatten().to(patches)
+    patches, wanted = patches - patches.mean(0), wanted - wanted.mean()
+    gram = patches.T @ patches
+    gram.diagonal().mul_(1 + 1e-4).add_(1e-12)
+    kernel = torch.linalg.solve(gram, patches.T @ wanted)
+    if (patches @ kernel - wanted).square().mean() > error / 2:
+        return None
+    return F.conv2d(planes, kernel.view(1, 1, _FILTER, _FILTER), padding="same").reshape(
+        source.shape
+    )
 
 
 class _Passing(TorchFunctionMode):
@@ -44,7 +67,11 @@ class _Passing(TorchFunctionMode):
                 a, b = (t.detach().flatten().float() for t in (source, cut))
                 a, b = a - a.mean(), b - b.mean()
                 if abs(product := a @ b) >= _LEAST_LIKENESS * a.norm() * b.norm() > 0:
-                    return _with_slope(cut, source, product / (a @ a))
+                    unexplained = b @ b - product**2 / (a @ a)
+                    filtered = _filtered(source, cut, unexplained / len(b))
+                    return _with_slope(
+                        cut, source * product / (a @ a) if filtered is None else filtered
+                    )
         return cut
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

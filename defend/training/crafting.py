@@ -54,7 +54,7 @@ def crafting(model: Any, *, dropout: bool = True, batch_statistics: bool = True)
 
 def has_stand_in(model: Any) -> bool:
     """Whether `fit` found that this model gives no input gradient of its own."""
-    return hasattr(model, "stand_in")
+    return "stand_in" in getattr(model, "__dict__", ())
 
 
 def _checked(gradient: Tensor | None) -> Tensor:

@@ -2,6 +2,23 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
+
+class Stop(Exception):
+    """Raise this in `on_step` or `on_epoch` to end training early, as if it had run its course."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One update. `loss` stays on the device, since reading it would make that wait."""
+
+    step: int  # counted from 1, over all epochs
+    epoch: int
+    loss: Tensor
+    eps: float
+    learning_rate: float
+
 
 @dataclass(frozen=True)
 class Epoch:

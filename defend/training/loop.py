@@ -3,11 +3,14 @@
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from defend.backends import ranks
 from defend.backends.backend import Backend
@@ -24,12 +27,18 @@ from defend.targets.defaults import are_unit_pixels, note
 from defend.targets.training import for_training
 from defend.threats.budgets import Budget
 from defend.training import watchdog
-from defend.training.augmentation import shifted
-from defend.training.history import Epoch, History
+from defend.training.augmentation import Augmentation
+from defend.training.averaging import Average, copied
+from defend.training.history import Epoch, History, Step, Stop
+from defend.training.job import identity_of
 from defend.training.objectives import Objective
-from defend.training.parallel import agree, shared_loss, with_own_noise
+from defend.training.parallel import mean_over_ranks, share_buffers, shared_loss, with_own_noise
 from defend.training.settings import Settings
-from defend.training.state import State, identity_of
+from defend.training.state import Generators, Midway, State
+from defend.training.updates import Updater
+
+SAVE_SECONDS, _CLOCK_STEPS = 60.0, 20  # within an epoch: how often to save, and to ask the time
+_WATCHED = 256  # examples of each epoch that the watchdog looks at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,122 +50,199 @@ class Extras:
     seed: int | None = None
     device: str | torch.device | None = None
     resume: str | Path | None = None
+    on_step: Callable[[Step], object] | None = None
     on_epoch: Callable[[Epoch], object] | None = None
     progress: bool | str = True
 
 
-def _checked(data: Data, objective: Objective, *, training: bool) -> Examples:
-    given = examples(data, training=training)
-    objective.threat().box.check(given.extremes)
-    return given
+class _Loop:
+    """Runs while the model is on its device and in training mode."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Examples,
+        validation: Examples | None,
+        objective: Objective,
+        plan: Settings,
+        extras: Extras,
+    ) -> None:
+        self.model, self.validation, self.objective = model, validation, objective
+        self.plan, self.extras, self.stopped = plan, extras, False
+        self.threat, self.probed = objective.threat(), objective.threat(extras.probe_eps)
+        self.path = None if extras.resume is None else Path(extras.resume)
+        self.backend = Backend(placement(model, data.sample)[0])
+        self.net = for_training(model, data.sample, self.threat.box)
+        for part in filter(None, (data, validation)):
+            check_classes(part.labels, self.net.habits.classes)
+        self.state = State(model, Updater(model, plan), Average(model, plan.average), self.backend)
+        if self.path:
+            given = data, validation, objective, plan, extras.seed, self.probed
+            self.state.identity = identity_of(model, *given)
+        self.loss, self.data = shared_loss(self.net, objective), data.to(self.backend.device)
+        self.augment, self.steps = Augmentation(plan, self.threat.box), data.steps(plan.batch_size)
+
+    def _progress(self, step: int) -> tuple[float, float]:
+        """The share of training that is done, and the multiple of the budget that is used."""
+        plan, progress = self.plan, (step + 0.5) / (self.plan.epochs * self.steps)
+        end = self.objective.default_ramp if plan.ramp is None else plan.ramp
+        return progress, plan.overshoot * (min(1.0, progress / end) if end else 1.0)
+
+    def _save_midway(self, opening: Generators, place: Midway) -> None:
+        if self.path:
+            place.generators = self.backend.generator_states()
+            self.state.save(self.path, opening, place)
+
+    def _tell(self, step: Step, opening: Generators, place: Midway) -> None:
+        """Call the user back. Between steps the state is whole, so an error there loses nothing."""
+        try:
+            self.extras.on_step and self.extras.on_step(step)
+        except Stop:
+            self.stopped = True
+        except BaseException:
+            if ranks.count() == 1:
+                self._save_midway(opening, place)
+            raise
+
+    def _pass(self, advance: Callable[[], object]) -> tuple[Midway, Batch]:
+        """One pass over the data, or the rest of one. Returns its sums and a few examples."""
+        state, size, opening = self.state, self.plan.batch_size, self.backend.generator_states()
+        (device, dtype), first = (
+            placement(self.model, self.data.sample),
+            len(state.epochs) * self.steps,
+        )
+        fresh = Midway(0, 0.0, torch.zeros((), device="cpu"), 0, 0.0, opening)
+        place, state.midway = state.midway or fresh, None
+        batches = with_own_noise(self.data.batches(size, shuffle=True), self.backend)
+        seen = [
+            (x, y) for i, (x, y) in enumerate(islice(batches, place.steps)) if i * size < _WATCHED
+        ]
+        if place.steps:
+            self.backend.restore_generators(place.generators)
+        place.loss, saved = place.loss.to(device), (clock := time.perf_counter())
+        for step, (x, y) in enumerate(batches, first + place.steps):
+            seen += [(x, y)] if len(seen) * size < _WATCHED else []
+            progress, ramp = self._progress(step)
+            x, y = self.augment(x.to(device, dtype), y.to(device), progress)
+            loss = state.updater.step(partial(self.loss, x, y, ramp), progress)
+            state.average.update(step)
+            place.loss.add_(loss, alpha=len(x))
+            place.seconds -= clock - (clock := time.perf_counter())
+            place.steps, place.examples = place.steps + 1, place.examples + len(x)
+            place.rate = state.updater.rate
+            advance()
+            told = Step(step + 1, len(state.epochs) + 1, loss, self.threat.size * ramp, place.rate)
+            self._tell(told, opening, place)
+            if self.stopped:
+                break
+            if (
+                self.path
+                and not place.steps % _CLOCK_STEPS
+                and ranks.from_first(bool, clock - saved > SAVE_SECONDS)
+            ):
+                self._save_midway(opening, place)
+                saved = clock
+        x, y = joined(seen)
+        return place, (x.to(device, dtype), y.to(device))
+
+    def _epoch(self, advance: Callable[[], object]) -> Epoch:
+        state, plan, number = self.state, self.plan, len(self.state.epochs) + 1
+        (place, seen), start = self._pass(advance), time.perf_counter()
+        loss = mean_over_ranks(place.loss) / place.examples
+        share_buffers(self.model)
+        watchdog.check_health(self.net, loss, seen, number, plan.epochs, self.steps)
+        with state.average.in_place():
+            probes = {}
+            if self.validation is not None:
+                probes = ranks.from_first(watchdog.probe, self.model, self.validation, self.probed)
+            eps = self.threat.size * self._progress((number - 1) * self.steps + place.steps - 1)[1]
+            seconds = place.seconds + time.perf_counter() - start
+            epoch = Epoch(number, loss, eps, place.rate, seconds, **probes)
+            if plan.select and all(
+                probes[plan.select] >= getattr(e, plan.select) for e in state.epochs
+            ):
+                state.best, state.best_epoch = copied(self.model), number
+        state.epochs.append(epoch)
+        state.updater.end_epoch(epoch)
+        return epoch
+
+    @property
+    def _finished(self) -> bool:
+        epochs, plan = self.state.epochs, self.plan
+        if self.stopped or len(epochs) >= plan.epochs:
+            return True
+        if not (plan.patience and plan.select and epochs):
+            return False
+        scores = [getattr(epoch, plan.select) for epoch in epochs]
+        return len(scores) - 1 - scores.index(max(scores)) >= plan.patience
+
+    def run(self, seed: int) -> History:
+        state, extras, plan = self.state, self.extras, self.plan
+        self.backend.seed(seed)
+        if self.path and ranks.from_first(self.path.exists):
+            state.restore(self.path)
+        title = "training" if extras.progress is True else extras.progress or None
+        done = len(state.epochs) * self.steps + (state.midway.steps if state.midway else 0)
+        self.model.zero_grad()
+        with progress_bar(title, plan.epochs * self.steps, done) as bar, suppress(Stop):
+            while not self._finished:
+                epoch = self._epoch(bar.update)
+                self._warn_of_overfitting(epoch)
+                if self.path:
+                    state.save(self.path, self.backend.generator_states())
+                shown = {
+                    k.removesuffix("_accuracy"): v
+                    for k, v in vars(epoch).items()
+                    if "acc" in k and v is not None
+                }
+                bar.set_postfix({"epoch": epoch.epoch, "loss": epoch.loss, **shown}, refresh=False)
+                if extras.on_epoch is not None:
+                    extras.on_epoch(epoch)
+        if final := state.best or state.average.values:
+            self.model.load_state_dict(final)
+            share_buffers(self.model)
+        self.model.zero_grad()
+        kept = state.best_epoch or len(state.epochs)
+        return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
+
+    def _warn_of_overfitting(self, epoch: Epoch) -> None:
+        if watchdog.overfit_epoch(self.state.epochs) == epoch.epoch and ranks.rank() == 0:
+            kept = (
+                "The best epoch is kept."
+                if self.plan.select
+                else "select='robust_accuracy' keeps the best."
+            )
+            warnings.warn(
+                f"Catastrophic overfitting in epoch {epoch.epoch}: validation accuracy is "
+                f"{epoch.fgsm_accuracy:.0%} under FGSM but fell to {epoch.robust_accuracy:.0%} "
+                f"under PGD. {kept} A multi-step objective avoids it.",
+                stacklevel=3,
+            )
 
 
 def train(
     model: Model, data: Data, objective: Objective, plan: Settings, extras: Extras
 ) -> History:
     """See `defend.fit`, which adds logging."""
-    require(extras.validation is not None or not plan.select, "select needs validation data.")
-    given, held_out = _checked(data, objective, training=True), None
-    if extras.validation is not None:
-        held_out = _checked(extras.validation, objective, training=False)
+    require(
+        extras.validation is not None or not plan.select,
+        "select and patience need validation data.",
+    )
+    given, threat, seed = examples(data, training=True), objective.threat(), extras.seed
+    validation = None if extras.validation is None else examples(extras.validation)
+    for part in filter(None, (given, validation)):
+        threat.box.check(part.extremes)
     check_mixed(given.labels, "the training data")
-    seed, resume = extras.seed, None if extras.resume is None else Path(extras.resume)
     if seed is None:
         seed = ranks.from_first(int, torch.randint(2**31, (), device="cpu"))
-    module, threat = as_module(model, given.sample), objective.threat()
+    module = as_module(model, given.sample)
     backend = Backend.choose(extras.device, placement(module, given.sample)[0])
-    probed = objective.threat(extras.probe_eps)
-
     with (
         backend.isolated(),
         lent(module, given.sample, backend.device, widen=True),
         learning(module),
     ):
-        net = for_training(module, given.sample, threat.box)
-        for part in filter(None, (given, held_out)):
-            check_classes(part.labels, net.habits.classes)
-        state = State(module, plan.optimizer_for(module), backend)
-        if resume:
-            state.identity = identity_of(
-                module, given, held_out, objective, plan, extras.seed, probed
-            )
-        loss, given = shared_loss(net, objective), given.to(backend.device)
-        backend.seed(seed)
-        if resume and ranks.from_first(resume.exists):
-            state.restore(resume)
-
-        steps = given.steps(plan.batch_size)
-        title = "training" if extras.progress is True else extras.progress or None
-        module.zero_grad()
-        with progress_bar(title, plan.epochs * steps, len(state.epochs) * steps) as bar:
-            for number in range(len(state.epochs) + 1, plan.epochs + 1):
-                start = time.perf_counter()
-                record = _epoch(loss, net, state, given, objective, plan, bar.update)
-                if held_out is not None:
-                    record |= ranks.from_first(watchdog.probe, module, held_out, probed)
-                epoch = Epoch(number, seconds=time.perf_counter() - start, **record)
-                _record(state, epoch, plan)
-                if resume:
-                    ranks.from_first(state.save, resume)
-                shown = {k.removesuffix("_accuracy"): v for k, v in record.items() if "acc" in k}
-                bar.set_postfix({"epoch": number, "loss": epoch.loss, **shown}, refresh=False)
-                if extras.on_epoch is not None:
-                    extras.on_epoch(epoch)
-        if state.best:
-            module.load_state_dict(state.best)
+        history = _Loop(module, given, validation, objective, plan, extras).run(seed)
     rescaled = not are_unit_pixels(given.sample)
     note(module, threat if threat.size else None, threat.box, rescaled=rescaled)
-    kept = state.best_epoch or plan.epochs
-    return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
-
-
-def _epoch(
-    loss_on: nn.Module,
-    net: nn.Module,
-    state: State,
-    train: Examples,
-    objective: Objective,
-    plan: Settings,
-    advance: Callable[[], object],
-) -> dict[str, float]:
-    device, dtype = placement(state.model, train.sample)
-    steps, done = train.steps(plan.batch_size), len(state.epochs)
-    ramp_end = objective.default_ramp if plan.ramp is None else plan.ramp
-    total: Tensor = torch.zeros((), device=device)
-    seen: list[Batch] = []
-    batches = with_own_noise(train.batches(plan.batch_size, shuffle=True), state.backend)
-    for step, (x, y) in enumerate(batches, done * steps):
-        x, y = x.to(device, dtype), y.to(device)
-        if len(seen) * plan.batch_size < 256:
-            seen.append((x, y))
-        if plan.shift:
-            x = shifted(x, plan.shift)
-        progress = (step + 0.5) / (plan.epochs * steps)
-        ramp = plan.overshoot * (min(1.0, progress / ramp_end) if ramp_end else 1.0)
-        loss = loss_on(x, y, ramp)
-        loss.backward()
-        plan.step(state.optimizer, progress)
-        total.add_(loss.detach(), alpha=len(x))
-        advance()
-    mean = agree(state.model, total) / len(train)
-    watchdog.check_health(net, mean, joined(seen), done + 1, plan.epochs, steps)
-    eps = objective.threat().size * ramp
-    return {"loss": mean, "eps": eps, "learning_rate": plan.rate_at(progress)}
-
-
-def _record(state: State, epoch: Epoch, plan: Settings) -> None:
-    state.epochs.append(epoch)
-    if plan.select and all(
-        getattr(epoch, plan.select) >= getattr(other, plan.select) for other in state.epochs
-    ):
-        state.keep_as_best()
-    if watchdog.overfit_epoch(state.epochs) == epoch.epoch and ranks.rank() == 0:
-        kept = (
-            "The best epoch is kept." if plan.select else "select='robust_accuracy' keeps the best."
-        )
-        warnings.warn(
-            f"Catastrophic overfitting in epoch {epoch.epoch}: validation accuracy is "
-            f"{epoch.fgsm_accuracy:.0%} under FGSM but fell to {epoch.robust_accuracy:.0%} under "
-            f"PGD. {kept} A multi-step objective avoids it.",
-            stacklevel=3,
-        )
+    return history

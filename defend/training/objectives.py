@@ -272,14 +272,3 @@ class IBP(MultiStep):
             attacked = classify(model, self.worst_case(model, x, y, eps))
             logits = torch.lerp(attacked, logits, self.weight)
         return F.cross_entropy(logits, y)
-
-
-OBJECTIVES: dict[str, type[Objective]] = {
-    "plain": Plain,
-    "noise": Noise,
-    "goodfellow": Goodfellow,
-    "random-fgsm": RandomFGSM,
-    "pgd": PGD,
-    "trades": TRADES,
-    "ibp": IBP,
-}

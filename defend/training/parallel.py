@@ -51,10 +51,13 @@ def with_own_noise(batches: Iterable[Batch], backend: Backend) -> Iterator[Batch
     backend.seed(seed)
 
 
-def agree(model: nn.Module, loss: Tensor) -> float:
-    """Give every rank the first one's batch statistics, and the mean of their `loss`."""
+def mean_over_ranks(value: Tensor) -> float:
     if ranks.count() > 1:
-        dist.all_reduce(loss)
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)
-    return float(loss) / ranks.count()
+        dist.all_reduce(value)
+    return float(value) / ranks.count()
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give every rank the first one's batch statistics."""
+    for buffer in model.buffers() if ranks.count() > 1 else ():
+        dist.broadcast(buffer, 0)

@@ -1,86 +1,74 @@
-"""All that training needs in order to go on after an epoch as if it had never stopped."""
+"""All that training needs in order to go on as if it had never stopped."""
 
+import io
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from defend.backends import ranks
 from defend.backends.backend import Backend
-from defend.data.examples import Examples
 from defend.errors import DefendError
 from defend.storage import migrations
 from defend.storage.files import read_header, read_tensors, write_tensors
-from defend.storage.identity import (
-    Identity,
-    code_digest,
-    described,
-    digest,
-    left_alone,
-    own_methods,
-)
-from defend.threats.threat import Threat
+from defend.storage.identity import Identity
+from defend.training.averaging import Average
 from defend.training.history import Epoch
-from defend.training.objectives import Objective
-from defend.training.settings import Settings
+from defend.training.updates import Updater
+
+Generators = dict[str, Tensor]
 
 
-def identity_of(
-    model: nn.Module,
-    train: Examples,
-    validation: Examples | None,
-    objective: Objective,
-    plan: Settings,
-    seed: int | None,
-    probed: Threat,
-) -> Identity:
-    """All that decides the trained weights, but for first weights that were drawn at random."""
-    settings = vars(objective) | {"eps": objective.threat().spec}
-    loaded = [vars(module).get("training_start") for module in model.modules()]
-    facts = {
-        "objective": {"name": type(objective).__name__} | described(settings),
-        "train": described(vars(plan)),
-        "examples": len(train),
-        "shapes": [list(weight.shape) for weight in model.parameters()],
-        "seed": seed,
-        "selected_at": probed.spec if plan.select else None,
-        "sha256": {
-            "train": train.digest(),
-            "validation": validation and validation.digest(),
-            "model": code_digest(model),
-            "objective": digest(described(own_methods(type(objective)))),
-            "start": digest([*filter(None, loaded)]),
-        },
-    }
-    return Identity(facts, left_alone(objective=objective, train=plan))
+@dataclass
+class Midway:
+    """One rank's place within an epoch."""
+
+    steps: int
+    seconds: float
+    loss: Tensor  # summed over the examples so far
+    examples: int
+    rate: float  # of the last step
+    generators: Generators
+
+
+def _packed(value: Any) -> Tensor:
+    """Optimisers and schedulers keep nested Python values, which safetensors cannot hold."""
+    torch.save(value, content := io.BytesIO())
+    return torch.frombuffer(bytearray(content.getbuffer()), dtype=torch.uint8)
 
 
 @dataclass
 class State:
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    updater: Updater
+    average: Average
     backend: Backend
     identity: Identity = field(default_factory=lambda: Identity({}))
     epochs: list[Epoch] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
     best_epoch: int = 0
+    midway: Midway | None = None  # where the first epoch after `restore` goes on from
 
-    def keep_as_best(self) -> None:
-        self.best = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
-        self.best_epoch = len(self.epochs)
+    def save(self, path: Path, opening: Generators, midway: Midway | None = None) -> None:
+        """`opening` holds the generators as the unfinished epoch began. Every rank must call it."""
+        places = ranks.gathered([] if midway is None else [vars(midway)])
+        ranks.from_first(self._write, path, opening, places)
 
-    def save(self, path: Path) -> None:
-        generators = self.backend.generator_states()
-        groups = {"model": self.model.state_dict(), "best": self.best, "generator": generators}
-        groups |= {f"optimizer.{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
+    def _write(self, path: Path, opening: Generators, places: list[dict[str, Any]]) -> None:
+        rest = {"parts": [part.state_dict() for part in self.updater.parts], "midway": places}
+        groups = {
+            "model": self.model.state_dict(),
+            "best": self.best,
+            "average": self.average.values,
+            "generator": opening,
+            "rest": {"packed": _packed(rest)},
+        }
         tensors = {f"{g}/{name}": t for g, group in groups.items() for name, t in group.items()}
         epochs = [asdict(epoch) for epoch in self.epochs]
-        write_tensors(
-            path,
-            tensors,
-            {"identity": self.identity.facts, "epochs": epochs, "best": self.best_epoch},
-        )
+        header = {"identity": self.identity.facts, "epochs": epochs, "best": self.best_epoch}
+        write_tensors(path, tensors, header)
 
     def restore(self, path: Path) -> None:
         header = ranks.from_first(read_header, path, migrations.state) or {}
@@ -94,15 +82,18 @@ class State:
         for key, tensor in ranks.from_first(read_tensors, path).items():
             group, name = key.split("/", 1)
             groups.setdefault(group, {})[name] = tensor
+        if "rest" in groups:
+            packed = io.BytesIO(groups["rest"]["packed"].numpy().tobytes())
+            rest = torch.load(packed, map_location="cpu", weights_only=True)
+        else:
+            rest = {"parts": [migrations.optimizer(groups, self.updater.parts[0])], "midway": []}
         self.model.load_state_dict(groups["model"])
-        for i, weight in enumerate(self.optimizer.param_groups[0]["params"]):
-            # The fused optimisers need each moment laid out in memory as its weight is.
-            self.optimizer.state[weight] = {
-                name: t.to(self.backend.device)
-                if name == "step"
-                else torch.empty_like(weight).copy_(t)
-                for name, t in groups.get(f"optimizer.{i}", {}).items()
-            }
+        for part, state in zip(self.updater.parts, rest["parts"], strict=True):
+            part.load_state_dict(state)
+        for name, values in groups.get("average", {}).items():
+            self.average.values[name].copy_(values)
         self.backend.restore_generators(groups["generator"])
         self.epochs = [Epoch(**epoch) for epoch in header["epochs"]]
         self.best, self.best_epoch = groups.get("best", {}), header["best"]
+        if places := rest["midway"]:
+            self.midway = Midway(**places[ranks.rank() % len(places)])

@@ -1,0 +1,89 @@
+"""Results in Python: saved, drawn and displayed as the command line does it."""
+
+import html
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from defend.audit import report
+from defend.errors import printable
+from defend.reporting import summary
+from defend.reporting.record import Record, record_of
+from defend.storage.identity import Identity, digest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class _Shown(ABC):
+    """Its methods import what they need, since most programs never draw or save."""
+
+    @property
+    @abstractmethod
+    def results(self) -> Record:
+        """What `results.json` holds."""
+
+    def save(self, out: str | Path) -> Path:
+        """Write `results.json`, the page and its figures into a folder. Returns the page's path."""
+        from defend.commands.output import FILES, publish_results
+        from defend.storage.folder import REPORT, claim
+
+        out, results = Path(out).expanduser(), self.results
+        with claim(out, {"saved": Identity({"sha256": {"results": digest(results)}})}, FILES):
+            publish_results(out, results)
+        return out / REPORT
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The page's figures by name, to change or save as you like."""
+        from defend.reporting.figures import figures
+
+        return figures(printable(self.results))
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the page, in a frame that keeps its styles to itself."""
+        from defend.reporting.page import render
+
+        page = html.escape(render(self.results)[0])
+        return f'<iframe srcdoc="{page}" style="width: 100%; height: 46rem; border: 0"></iframe>'
+
+
+def unsaved(name: str, run: Record) -> Record:
+    """The entry of a model that no file holds."""
+    return {"name": name, "seed": None, "checkpoint": None, "data": "given in Python"} | run
+
+
+class Report(report.Report, _Shown):
+    __doc__ = report.Report.__doc__
+
+    @property
+    def results(self) -> Record:
+        return {
+            "title": "Evaluation",
+            "description": "",
+            "runs": [unsaved("model", record_of(self))],
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(_Shown):
+    """Models on the same images under one threat, from the most robust down."""
+
+    record: Record
+
+    @property
+    def results(self) -> Record:
+        return self.record
+
+    @property
+    def robust_accuracy(self) -> dict[str, float]:
+        """By name, in rank order. Examples that transfer from another model count against it."""
+        return {run["name"]: run["robust_accuracy"] for run in self.record["runs"]}
+
+    def __repr__(self) -> str:
+        rows = (
+            f"{rank}. {run['name']}: robust {run['robust_accuracy']:.2%}, ahead of "
+            + summary.beaten(self.record["comparison"], rank - 1).replace("–", "-")
+            for rank, run in enumerate(self.record["runs"], 1)
+        )
+        return "\n".join(rows)

@@ -1,0 +1,37 @@
+"""Muon (Jordan et al. 2024): momentum, with each weight matrix's update made orthogonal.
+
+Torch's own takes no convolutions and works in bfloat16, which is slow on most CPUs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """By Newton–Schulz iteration, which brings every singular value near to 1."""
+    (a, b, c), tall = _COEFFICIENTS, matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x  # type: ignore[no-any-return]
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float, decay: float) -> None:
+        super().__init__(weights, {"lr": lr, "momentum": momentum, "weight_decay": decay})
+
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in (w for w in group["params"] if w.grad is not None):
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+            velocity.lerp_(weight.grad, 1 - group["momentum"])
+            matrix = weight.grad.lerp(velocity, group["momentum"]).flatten(1)
+            rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+            weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
+            weight.detach().sub_(orthogonalised(matrix).reshape(weight.shape), alpha=rate)
