@@ -17,7 +17,6 @@ import defend
 from defend.backends.backend import Backend
 from defend.backends.precision import has_fast_bfloat16
 from defend.data.held import Batch
-from defend.data.splits import sample
 from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint
 from defend.storage import checkpoint
@@ -58,7 +57,7 @@ def _load(name: str, published: Path | None) -> nn.Module:
 
 
 def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
-    """Each model that the command line chooses, with a random sample of test images."""
+    """Each model that the command line chooses, with its evenly spread test images."""
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(sizes)}")
     parser.add_argument("--n", type=int, help="images for each model")
@@ -68,7 +67,7 @@ def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
     for name in arguments.models or [
         name for name in sizes if name != "trades" or arguments.trades
     ]:
-        rows = sample(len(x), arguments.n or sizes.get(name, 500))
+        rows = torch.arange(count := arguments.n or sizes.get(name, 500)) * len(x) // count
         model = _load(name, arguments.trades).to(DEVICE).eval().requires_grad_(False)
         yield name, model, (x[rows].to(DEVICE), y[rows].to(DEVICE))
 

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from commands import invoke, results
 
 from defend.recipe.recipe import read_recipe
@@ -20,7 +21,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/attacks.md", "docs/evaluation.md"]
+    "page", ["README.md", "docs/training.md", "docs/attacks.md", "docs/evaluation.md", "docs/threats.md"]
 )
 def test_python_examples(page):
     exec(blocks(page, "python"), {})
@@ -38,9 +39,14 @@ def test_from_a_users_module_to_a_robust_model(tmp_path, monkeypatch):
     (tmp_path / "mine.toml").write_text(blocks(page, "toml"), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    exec(code, scope)
+    cut = code.index("import torch\n")
+    exec(code[:cut], scope)
     for line in blocks(page, "sh").splitlines():
         assert invoke(*shlex.split(line)[1:]).exit_code == 0
+    exec(code[cut:], scope)
+    scope["Net"]().load_state_dict(torch.load("net.pt"))
+    exported, x = torch.export.load("net.pt2").module(), scope["x"][:5]
+    torch.testing.assert_close(exported(x), scope["model"](x))
     assert scope["report"].robust_accuracy > 0.5
     assert results(tmp_path / "runs/mine")["runs"][0]["robust_accuracy"] > 0.5
 

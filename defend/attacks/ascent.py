@@ -65,13 +65,16 @@ def search(
     rows, goal = torch.arange(len(x), device=x.device), y if goal is None else goal
     s = _Climbers(rows, x, y, start, goal, torch.full_like(lead, math.inf), lead.clone())
     for step in range(passes):
-        logits, gradient = target.gradient(s.point, aim.loss, s.y, s.goal)
+        if last := step == passes - 1:
+            logits = target.logits(s.point)
+        else:
+            logits, gradient = target.gradient(s.point, aim.loss, s.y, s.goal)
         now, loss = aim.lead(logits, s.y, s.goal), aim.loss(logits, s.y, s.goal)
         done = target.decided(now, logits)
         closer = (done | (now > lead[s.index])).nonzero()[:, 0]
         rows = s.index[closer]
         best[rows], lead[rows] = s.point[closer], now.masked_fill(done, math.inf)[closer]
-        if step == passes - 1:
+        if last:
             break
         s.size, s.loss = pace(step, s.size, loss > s.loss), loss
         s.point = ball.step(s.point, gradient, per_image(s.size, x), s.x)

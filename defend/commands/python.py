@@ -85,10 +85,10 @@ def fit(
     """Train `model` in place on all of `data`, by default on Goodfellow's objective.
 
     The objective can be a function `(model, x, y, threat) -> loss`; `eps` and `bounds` then give
-    its threat. `batch_size` defaults to a loader's own, or else to 128. With `validation`, each epoch is
-    probed with FGSM and PGD at `probe_eps`, by default the objective's budget. `resume` names a
-    file that holds the state of training; the same call goes on from it. `run` is a W&B run to
-    log the curves to. docs/training.md explains every setting.
+    its threat. `batch_size` defaults to a loader's own, or else to 128. With `validation`, each
+    epoch is probed with FGSM and PGD at `probe_eps`, by default the objective's budget. `resume`
+    names a file that holds the state of training; the same call goes on from it. `run` is a W&B
+    run to log the curves to. docs/training.md explains every setting.
     """
     if isinstance(objective, Objective):
         unset = eps is None and isinstance(bounds, str)

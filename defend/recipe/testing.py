@@ -91,7 +91,8 @@ def check_unseen(model: object, data: Data) -> None:
 
 
 def _rows_to_test(data: Held, name: str, card: Card) -> Tensor | None:
-    rows, own = unseen_rows(data, card), card.held_out and name == card.data
+    rows = unseen_rows(data, card)
+    own = card.held_out and name == card.data and not has_split(name, "test")
     if card.fifth_sha256 and len(data) >= _HELD_OUT:
         same = data.part(fifth(data, name)).digest == card.fifth_sha256
         rows = fifth(data, name) if same else None
