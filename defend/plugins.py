@@ -55,8 +55,10 @@ def is_own(file: str | Path | None) -> bool:
 
 def _search_in(folder: Path) -> None:
     """After the installed libraries, and before the folders of code that was named earlier."""
-    sys.path[:] = [place for place in sys.path if place not in _searched]
-    _searched[:] = [str(folder), *(place for place in _searched if place != str(folder))]
+    for place in filter(sys.path.__contains__, _searched):
+        sys.path.remove(place)
+    places = dict.fromkeys([str(folder), *_searched])
+    _searched[:] = [place for place in places if place not in sys.path]
     sys.path.extend(_searched)
     importlib.invalidate_caches()
 

@@ -75,6 +75,11 @@ def test_a_function_is_attacked_in_eval_mode_and_left_as_it_was(noisy_net, digit
     assert found.equal(defend.fgsm(noisy_net, *digits))
 
 
+def test_class_numbers_are_not_taken_for_a_logit(cnn, digits):
+    with pytest.raises(defend.DefendError, match="class scores, not torch.int64"):
+        defend.fgsm(Wrapped(cnn, after=lambda z: z.argmax(1)), *digits)
+
+
 def test_a_pruned_half_precision_model(cnn, digits):
     prune.l1_unstructured(cnn.half()[0], "weight", 0.1)
     assert defend.fgsm_sweep(cnn, digits, [0.3]).accuracy[0] < 0.2

@@ -181,6 +181,7 @@ BAD = [
     (lambda p, x, y: as_csv(p, HTML, "data.npz"), "HTML page"),
     (lambda p, x, y: spoilt(as_folder(p, x, y), lambda _: HTML), "HTML page"),
     (lambda p, x, y: as_csv(p, ""), "empty"),
+    (lambda p, x, y: as_csv(p, "label,a\ncat,1\ndog,2\nTotal,3\n"), "row called Total"),
     (lambda p, x, y: as_csv(p, "label,a,b\n"), "empty"),
     (lambda p, x, y: as_npz(p, x=x[:0], y=y[:0]), "empty"),
     (lambda p, x, y: p, "holds no data"),

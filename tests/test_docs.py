@@ -21,7 +21,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/attacks.md", "docs/evaluation.md", "docs/threats.md"]
+    "page",
+    ["README.md", "docs/training.md", "docs/attacks.md", "docs/evaluation.md", "docs/threats.md"],
 )
 def test_python_examples(page):
     exec(blocks(page, "python"), {})

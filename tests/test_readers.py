@@ -36,7 +36,9 @@ def pixels(digits):
 
 
 def table(name, *columns, header=""):
-    np.savetxt(name, np.column_stack(columns), "%s", ",", header=header, comments="")
+    np.savetxt(
+        name, np.column_stack(columns), "%s", ",", header=header, comments="", encoding="utf-8"
+    )
     return name
 
 
@@ -124,7 +126,11 @@ def test_a_folder_of_splits_follows_the_training_files_columns():
 
 @pytest.mark.parametrize(
     ("labels", "numbers"),
-    [(["cat", "Dog", "Cat ", "cat", "dog", "dog"], [0, 1, 0, 0, 1, 1]), (list("aAb"), [1, 0, 2])],
+    [
+        (["cat", "Dog", "Cat ", "cat", "dog", "dog"], [0, 1, 0, 0, 1, 1]),
+        (list("aAb"), [1, 0, 2]),
+        (["caf\u00e9", "cafe\u0301"], [0, 0]),
+    ],
 )
 def test_letter_case_tells_apart_only_single_letters(labels, numbers):
     name = table("a.csv", labels, np.linspace(0, 1, len(labels)), header="label,x")

@@ -31,6 +31,7 @@ def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool
         raise NoRule(f"A step that needs a real tensor ({error})".splitlines()[0]) from error
     if not isinstance(out, Interval):
         raise NoRule("An output that does not follow from the input by torch operations")
+    _ = out.ends  # refuses an output that was changed through a view
     return (out.before, False) if isinstance(out, Squashed) else (out, probabilities)
 
 

@@ -1,5 +1,6 @@
 """From the labels that a file holds to class numbers."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ def as_numbers(y: Array) -> Array | None:
 
 def _key(name: str) -> str:
     """Cat and CAT are one class. A and a are two, as in data sets of letters."""
-    name = name.strip()
+    name = unicodedata.normalize("NFKC", name.strip())  # macOS spells accents another way
     return name.casefold() if len(name) > 1 else name
 
 

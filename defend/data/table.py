@@ -18,6 +18,7 @@ from defend.errors import DefendError, require, unreadable
 SUFFIXES = tuple(kind + packed for kind in (".csv", ".tsv", ".txt") for packed in ("", ".gz"))
 Line = tuple[int, str]  # its number in the file, and its text
 _OPENING_LINES = 100  # that the separator, the width and the header are worked out from
+_SUMMARIES = ("total", "totals", "sum", "mean", "average")
 _LONGEST_LINE = 1 << 26
 
 
@@ -161,6 +162,10 @@ def read(path: Path, reading: Reading) -> Raw:
         wanted = columns.features(path, table.header, label, reading)
         header = {"label": table.header[label], "columns": tuple(table.header[i] for i in wanted)}
     require(wanted, f"{path} has no column of features.")
+    require(
+        labels[-1].lower() not in _SUMMARIES or labels[-1] in labels[:-1],
+        f"{path} ends in a row called {labels[-1]}, which is not an example. Remove it.",
+    )
     blank = labels == ""
     require(not blank.any(), f"{path}, example {blank.argmax() + 1}: the label is missing.")
     return Raw(table.values(wanted, len(labels)), labels, header)

@@ -127,7 +127,7 @@ def own_methods(kind: type) -> list[Any]:
         member
         for base in kind.__mro__
         for member in vars(base).values()
-        if isinstance(member, FunctionType) and not member.__name__.startswith("__")
+        if isinstance(member, FunctionType) and not re.match("__(?!call__)", member.__name__)
         if is_own(file := member.__code__.co_filename) or not file.endswith(".py")
     ]
 

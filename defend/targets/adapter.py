@@ -83,6 +83,7 @@ class Adapted(nn.Module):
         """The model's own output, for a batch of a size that it takes."""
         out = outputs.pick(self.model(x.clone()))  # a model may work in place
         require(isinstance(out, Tensor), f"The model must return logits, not {type(out).__name__}.")
+        require(out.is_floating_point(), f"The model must return class scores, not {out.dtype}.")
         sizes = [size for size in out.shape if size != 1]
         require(
             len(sizes) <= 1 + (len(x) > 1) and (len(x) == 1 or sizes[:1] == [len(x)]),

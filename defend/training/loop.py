@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from defend.backends import ranks
 from defend.backends.backend import Backend
@@ -34,7 +33,7 @@ from defend.training.job import identity_of
 from defend.training.objectives import Objective
 from defend.training.parallel import mean_over_ranks, share_buffers, shared_loss, with_own_noise
 from defend.training.settings import Settings
-from defend.training.state import Generators, Midway, State
+from defend.training.state import Midway, State
 from defend.training.updates import Updater
 
 SAVE_SECONDS, _CLOCK_STEPS = 60.0, 20  # within an epoch: how often to save, and to ask the time
@@ -88,62 +87,61 @@ class _Loop:
         end = self.objective.default_ramp if plan.ramp is None else plan.ramp
         return progress, plan.overshoot * (min(1.0, progress / end) if end else 1.0)
 
-    def _save_midway(self, opening: Generators, place: Midway) -> None:
+    def _save_midway(self, place: Midway) -> None:
         if self.path:
             place.generators = self.backend.generator_states()
-            self.state.save(self.path, opening, place)
+            self.state.save(self.path, self._opening, place)
+            self._saved = time.perf_counter()
 
-    def _tell(self, step: Step, opening: Generators, place: Midway) -> None:
-        """Call the user back. Between steps the state is whole, so an error there loses nothing."""
+    def _step(self, x: Tensor, y: Tensor, place: Midway) -> Step:
+        state, epoch = self.state, len(self.state.epochs) + 1
+        step = (epoch - 1) * self.steps + place.steps
+        progress, ramp = self._progress(step)
+        x, y = self.augment(x, y, progress)
+        loss = state.updater.step(partial(self.loss, x, y, ramp), progress)
+        state.average.update(step)
+        place.loss.add_(loss, alpha=len(x))
+        place.steps, place.examples = place.steps + 1, place.examples + len(x)
+        place.eps, place.rate = self.threat.size * ramp, state.updater.rate
+        return Step(step + 1, epoch, loss, place.eps, place.rate)
+
+    def _between_steps(self, step: Step, place: Midway) -> None:
+        """Call the user back, and save now and then. The state is whole here, even on an error."""
         try:
-            self.extras.on_step and self.extras.on_step(step)
+            if self.extras.on_step is not None:
+                self.extras.on_step(step)
         except Stop:
             self.stopped = True
         except BaseException:
             if ranks.count() == 1:
-                self._save_midway(opening, place)
+                self._save_midway(place)
             raise
+        overdue = time.perf_counter() - self._saved > SAVE_SECONDS
+        if self.path and place.steps % _CLOCK_STEPS == 0 and ranks.from_first(bool, overdue):
+            self._save_midway(place)
 
     def _pass(self, advance: Callable[[], object]) -> tuple[Midway, Batch]:
         """One pass over the data, or the rest of one. Returns its sums and a few examples."""
-        state, size, opening = self.state, self.plan.batch_size, self.backend.generator_states()
-        (device, dtype), first = (
-            placement(self.model, self.data.sample),
-            len(state.epochs) * self.steps,
-        )
-        fresh = Midway(0, 0.0, torch.zeros((), device="cpu"), 0, 0.0, opening)
-        place, state.midway = state.midway or fresh, None
+        device, dtype = placement(self.model, self.data.sample)
+        self._opening, self._saved = self.backend.generator_states(), time.perf_counter()
+        place = self.state.midway or Midway(torch.zeros((), device=device), self._opening)
+        place.loss, self.state.midway = place.loss.to(device), None
+        size, done, start = self.plan.batch_size, place.steps, self._saved - place.seconds
+        seen: list[Batch] = []
         batches = with_own_noise(self.data.batches(size, shuffle=True), self.backend)
-        seen = [
-            (x, y) for i, (x, y) in enumerate(islice(batches, place.steps)) if i * size < _WATCHED
-        ]
-        if place.steps:
-            self.backend.restore_generators(place.generators)
-        place.loss, saved = place.loss.to(device), (clock := time.perf_counter())
-        for step, (x, y) in enumerate(batches, first + place.steps):
-            seen += [(x, y)] if len(seen) * size < _WATCHED else []
-            progress, ramp = self._progress(step)
-            x, y = self.augment(x.to(device, dtype), y.to(device), progress)
-            loss = state.updater.step(partial(self.loss, x, y, ramp), progress)
-            state.average.update(step)
-            place.loss.add_(loss, alpha=len(x))
-            place.seconds -= clock - (clock := time.perf_counter())
-            place.steps, place.examples = place.steps + 1, place.examples + len(x)
-            place.rate = state.updater.rate
-            advance()
-            told = Step(step + 1, len(state.epochs) + 1, loss, self.threat.size * ramp, place.rate)
-            self._tell(told, opening, place)
+        for count, (x, y) in enumerate(batches, 1):
+            x, y = x.to(device, dtype), y.to(device)
+            if len(seen) * size < _WATCHED:
+                seen.append((x, y))
+            if count == done:  # the batches so far were drawn again only to get to this one
+                self.backend.restore_generators(place.generators)
+            elif count > done:
+                step, place.seconds = self._step(x, y, place), time.perf_counter() - start
+                advance()
+                self._between_steps(step, place)
             if self.stopped:
                 break
-            if (
-                self.path
-                and not place.steps % _CLOCK_STEPS
-                and ranks.from_first(bool, clock - saved > SAVE_SECONDS)
-            ):
-                self._save_midway(opening, place)
-                saved = clock
-        x, y = joined(seen)
-        return place, (x.to(device, dtype), y.to(device))
+        return place, joined(seen)
 
     def _epoch(self, advance: Callable[[], object]) -> Epoch:
         state, plan, number = self.state, self.plan, len(self.state.epochs) + 1
@@ -155,9 +153,8 @@ class _Loop:
             probes = {}
             if self.validation is not None:
                 probes = ranks.from_first(watchdog.probe, self.model, self.validation, self.probed)
-            eps = self.threat.size * self._progress((number - 1) * self.steps + place.steps - 1)[1]
             seconds = place.seconds + time.perf_counter() - start
-            epoch = Epoch(number, loss, eps, place.rate, seconds, **probes)
+            epoch = Epoch(number, loss, place.eps, place.rate, seconds, **probes)
             if plan.select and all(
                 probes[plan.select] >= getattr(e, plan.select) for e in state.epochs
             ):

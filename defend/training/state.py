@@ -25,12 +25,13 @@ Generators = dict[str, Tensor]
 class Midway:
     """One rank's place within an epoch."""
 
-    steps: int
-    seconds: float
     loss: Tensor  # summed over the examples so far
-    examples: int
-    rate: float  # of the last step
     generators: Generators
+    steps: int = 0
+    examples: int = 0
+    seconds: float = 0.0
+    eps: float = 0.0  # of the last step
+    rate: float = 0.0
 
 
 def _packed(value: Any) -> Tensor:
