@@ -37,7 +37,7 @@ def autoattack(model: nn.Module, data: Batch, threat: defend.Threat, size: int) 
 def main() -> None:
     header("threat", "model", "images", "AutoAttack", "evaluate", 'effort="full"')
     for threat, sizes in CASES:
-        for name, model, data in cases(sizes):
+        for name, model, data in cases(sizes, threat.name):
             theirs, survived = timed(autoattack, model, data, threat, best_batch_size(model, data))
             cells = [f"{survived.float().mean():.2%}, {theirs:.0f} s"]
             for effort in ("default", "full"):

@@ -56,13 +56,16 @@ def _load(name: str, published: Path | None) -> nn.Module:
     return defend.load(path)
 
 
-def cases(sizes: dict[str, int]) -> Iterator[tuple[str, nn.Module, Batch]]:
+def cases(sizes: dict[str, int], norm: str = "linf") -> Iterator[tuple[str, nn.Module, Batch]]:
     """Each model that the command line chooses, with its evenly spread test images."""
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", help=f"default: {' '.join(sizes)}")
     parser.add_argument("--n", type=int, help="images for each model")
     parser.add_argument("--trades", type=Path, help="the TRADES authors' weights, as safetensors")
+    parser.add_argument("--norms", nargs="+", default=["linf", "l2", "l1"], help="for the audit")
     arguments = parser.parse_args()
+    if norm not in arguments.norms:
+        return
     x, y = defend.load_data("mnist", "test")
     for name in arguments.models or [
         name for name in sizes if name != "trades" or arguments.trades

@@ -9,6 +9,7 @@ from models import Wrapped
 import defend
 from defend.training.extensions import OBJECTIVES
 
+pytestmark = pytest.mark.usefixtures("brief")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
 CALLS = {

@@ -26,6 +26,14 @@ def _with_slope(value: Tensor, source: Tensor, slope: Tensor | float = 1.0) -> T
     return value + (slope * (source - source.detach())).to(value)
 
 
+def _line(source: Tensor, cut: Tensor) -> tuple[float, float]:
+    """The size of their correlation, and the slope of the line that best gives `cut`."""
+    a, b = (t.detach().flatten().float() for t in (source, cut))
+    a, b = a - a.mean(), b - b.mean()
+    product, scale = float(a @ b), float(a.norm() * b.norm())
+    return (abs(product) / scale, product / float(a @ a)) if scale > 0 else (0.0, 0.0)
+
+
 def _filtered(source: Tensor, cut: Tensor, error: Tensor) -> Tensor | None:
     """`source` through the small linear filter that best gives `cut`, as a blur would.
 
@@ -60,19 +68,17 @@ class _Passing(TorchFunctionMode):
         return bool(is_data and value.dim() and len(value) == self.count)
 
     def mended(self, cut: Any) -> Any:
-        """A batch with no gradient is joined to the last one that has one and that it resembles."""
-        for source in reversed(self.live) if self._is_batch(cut) and not cut.requires_grad else ():
-            if source.numel() == cut.numel():
-                source = source.reshape(cut.shape).to(cut.device)
-                a, b = (t.detach().flatten().float() for t in (source, cut))
-                a, b = a - a.mean(), b - b.mean()
-                if abs(product := a @ b) >= _LEAST_LIKENESS * a.norm() * b.norm() > 0:
-                    unexplained = b @ b - product**2 / (a @ a)
-                    filtered = _filtered(source, cut, unexplained / len(b))
-                    return _with_slope(
-                        cut, source * product / (a @ a) if filtered is None else filtered
-                    )
-        return cut
+        """A batch with no gradient is joined to the one with a gradient that it most resembles."""
+        if not self._is_batch(cut) or cut.requires_grad:
+            return cut
+        sized = [t.reshape(cut.shape).to(cut) for t in self.live[::-1] if t.numel() == cut.numel()]
+        fits = [(*_line(source, cut), source) for source in sized]
+        # Among nearly equal ones, the latest keeps most of the model's own gradient.
+        likeness, slope, source = max(fits, key=lambda fit: round(fit[0], 1), default=(0, 0, cut))
+        if likeness < _LEAST_LIKENESS:
+            return cut
+        filtered = _filtered(source, cut, (1 - likeness**2) * cut.var())
+        return _with_slope(cut, slope * source if filtered is None else filtered)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
