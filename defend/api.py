@@ -12,8 +12,8 @@ from defend.errors import DefendError, TrainingError
 from defend.models.layers import Normalize, Threshold
 from defend.papers.measures import Subject
 from defend.recipe.testing import load_data
-from defend.storage.checkpoint import load
-from defend.storage.checkpoint import save_model as save
+from defend.storage.loading import load
+from defend.storage.loading import save_model as save
 from defend.threats.norms import L1, L2, Linf
 from defend.threats.threat import Threat
 from defend.threats.union import Union

@@ -145,7 +145,12 @@ def without_gradient(model):
     return forward
 
 
+class Blind(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, x: x + 0), staticmethod(lambda _, grad: 0 * grad)
+
+
 CUT = {
+    "a function of its own": lambda cnn: Wrapped(cnn, Blind.apply),
     "rounds": lambda cnn: Wrapped(cnn, lambda x: (255 * x).round() / 255),
     "casts to bytes": lambda cnn: Wrapped(cnn, lambda x: (255 * x + 0.5).byte().float() / 255),
     "detaches": lambda cnn: Wrapped(cnn, torch.Tensor.detach),

@@ -120,12 +120,13 @@ def test_compare_tells_models_apart_by_their_code(tiny):
 
 def test_a_factory_needs_weights_unless_it_loads_its_own(tiny):
     write_net()
-    Path("own.py").write_text("import defend\ndef make():\n    return defend.load('natural')\n")
+    Path("own.py").write_text("import defend\ndef make():\n    return defend.load('goodfellow')\n")
     for command in (["evaluate", "net.py:Net"], ["compare", "net.py:Net"]):
         with pytest.raises(defend.DefendError, match="random weights.*--weights"):
             invoke(*command, "--data", tiny)
     invoke("evaluate", "own.py:make", "--data", tiny, "--n", 1, "--out", "out")
     assert run_of("out")["clean_accuracy"] > 0.9
+    assert run_of("out")["eps"] == 0.25
 
 
 @dataclass(frozen=True)
@@ -158,12 +159,19 @@ class Scaled(nn.Linear):
         (lambda x, y: {"validation": (x, y)}, "sha256.validation"),
         (lambda x, y: {"objective": scaled(3)}, "objective.function"),
         (lambda x, y: {"objective": Holding(0.1, lambda x: x + 2)}, "objective.function"),
+        (lambda x, y: {"objective": scaled(torch.tensor(3.0))}, "objective.function"),
         (lambda x, y: {"model": Scaled(2.0)}, "sha256.model"),
     ],
 )
 def test_fit_resumes_only_its_own_job(change, named, digits):
     def fit(**changes):
-        job = {"model": Scaled(), "data": digits, "objective": scaled(2), "seed": 0, "epochs": 1}
+        job = {
+            "model": Scaled(),
+            "data": digits,
+            "objective": scaled(torch.tensor(2.0)),
+            "seed": 0,
+            "epochs": 1,
+        }
         return defend.fit(**job | changes, resume="state", progress=False)
 
     assert fit() == fit()  # the seconds too, so nothing was trained again

@@ -171,6 +171,12 @@ def test_deepfool_in_l1_finds_the_steepest_feature():
     )
 
 
+def test_a_feature_with_an_open_side_is_saved_and_read_back(tmp_path):
+    bounds, data = (0, [1, math.inf]), (torch.rand(5, 2), 0)
+    defend.evaluate(nn.Linear(2, 2), data, 0.1, bounds=bounds).save(tmp_path)
+    assert Box.of(results(tmp_path)["runs"][0]["bounds"]).high.tolist() == bounds[1]
+
+
 def test_bounds_and_budgets_for_each_channel():
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
     x, high = torch.rand(6, 3, 4, 4), torch.tensor([1.0, 2.0, 30.0])

@@ -21,7 +21,7 @@ from defend.targets.target import Target, attack_all
 from defend.threats.box import Bounds
 from defend.threats.budgets import Budget, usual_budget
 from defend.threats.threat import Threat
-from defend.threats.union import best_of
+from defend.threats.union import best_of, highest
 
 
 def with_fgsm(target: Target, x: Tensor, y: Tensor, threat: Threat, way: int = 1) -> Tensor:
@@ -111,8 +111,7 @@ def iterated_fgsm(
                 for ball in threat.members
                 for pace in [scheduled([step_size * threat.unit(ball)] * steps)]
             ]
-            leads = (lead for _, lead in found)
-            return [best_of([point for point, _ in found], lambda _: next(leads))]
+            return [highest([point for point, _ in found], [lead for _, lead in found])]
 
         return attack_all(s.target, s.x, s.y, attack)[0]
 

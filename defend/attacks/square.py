@@ -39,16 +39,14 @@ def _proposal(s: _Walk, share: float, generator: torch.Generator) -> Tensor:
         n, 5 + channels, generator=generator, device=s.point.device, dtype=s.odds.dtype
     )
     centre = torch.searchsorted(s.odds, draws[:, :1].contiguous())
-    inside = []
-    for i, (side, middle) in enumerate([(height, centre // width), (width, centre % width)]):
-        extent = (draws[:, 1 + i, None] * max(2, share * side)).floor() + 1
-        offset = (
-            torch.arange(side, device=centre.device)
-            - middle
-            + (draws[:, 3 + i, None] * extent).floor()
-        )
-        inside.append((offset >= 0) & (offset < extent))
-    patch = inside[0][:, None, :, None] & inside[1][:, None, None, :]
+    # Both sides at once: each small operation costs as much as a small model's layer.
+    middle = torch.cat([centre // width, centre % width], 1)
+    longest = draws.new_tensor([max(2, share * height), max(2, share * width)])
+    extent = (draws[:, 1:3] * longest).floor_().add_(1)
+    first = (draws[:, 3:5] * extent).floor_().neg_().add_(middle)
+    offset = torch.arange(max(height, width), device=centre.device) - first[..., None]
+    inside = (offset >= 0) & (offset < extent[..., None])
+    patch = inside[:, None, 0, :height, None] & inside[:, None, 1, None, :width]
     # Each channel picks a side at random, but the first leaves its own, so no query is wasted.
     point, low, high = (t.flatten(1).gather(1, centre) for t in (s.point, s.low, s.high))
     up = torch.cat([2 * point < low + high, draws[:, 6:] < 0.5], 1)
@@ -76,8 +74,9 @@ def square(
         now = margin(logits, s.y)
         better = (now >= s.lead).nonzero()[:, 0]
         s.point[better], s.lead[better] = _as_images(proposal)[better], now[better]
-        done = target.decided(now, logits) | (query == queries - 1)
-        if done.any():
+        last = query == queries - 1
+        # Most queries break nothing, and the sign alone shows that.
+        if (last or now.max() > 0) and (done := target.decided(now, logits) | last).any():
             best[s.index[done]] = s.point[done]
             s = s.keep(~done)
             if len(s) == 0:

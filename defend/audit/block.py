@@ -1,8 +1,8 @@
 """Every measurement on one block of audited images."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from defend.bounds.margins import certified
 from defend.targets.margins import margin
 from defend.targets.target import Target
 from defend.threats.threat import Ball, Threat
-from defend.threats.union import best_of
+from defend.threats.union import best_of, highest
 
 _EXAMPLES = 5
 
@@ -111,17 +111,67 @@ class _Block:
             cascade.offer("deepfool", each.adversarial)
         return cascade, radii
 
-    def shown(
-        self, attack: str, size: float, right: Tensor, points: Callable[[Tensor], Tensor]
-    ) -> list[Example]:
+    def searched(
+        self,
+        member: int,
+        found: Sequence[Found],
+        others: Mapping[str, Tensor],
+        generator: torch.Generator,
+        advance: Callable[[], object],
+    ) -> tuple[Cascade, Tensor]:
+        """The whole search under one member, and its radii. `others` are the user's points."""
+        (cascade, radii), stages = self.begun(member, found), self.plan.stages[member]
+        unit = self.plan.threat.unit(cascade.ball)
+        for stage in stages:
+            cascade.run(stage, generator)
+            advance()
+        for name, points in others.items():
+            cascade.offer(name, points)
+        radii.draw_in(cascade)
+        if sizes := [size * unit for size in self.plan.traced]:
+            radii.trace(cascade, sizes, stages, self.proved, generator)
+            cascade.offer("deepfool", radii.nearest)
+        cascade.conclude()
+        return cascade, radii.agreeing_with(cascade) / unit
+
+    def outcomes(
+        self, cascades: list[Cascade], radii: list[Tensor], own: Mapping[str, Tensor], worst: Tensor
+    ) -> Outcomes:
+        """A randomised model's verdicts are all taken anew, on many draws."""
+        size, members = self.plan.threat.size, torch.stack([c.right for c in cascades], 1)
+        clean, robust = self.verdicts.clean, members.amin(1)
+        fgsm = self.verdicts.right[:, self.plan.sizes.index(size)]
+        if self.target.randomised:
+            points = self.x, self.fgsm(size), worst
+            clean, fgsm, robust = (self.target.verdict(p, self.y)[0] for p in points)
+        attacks = clean.new_empty(len(clean), len(own))
+        for column, found in zip(attacks.T, own.values(), strict=True):
+            column.copy_(self.target.verdict(found, self.y)[0] * (clean > 0))
+        radius = torch.stack(radii).amin(0)
+        return Outcomes(clean, fgsm, robust, members, attacks, radius, cascades[0].skip)
+
+    def distances(self, found: Mapping[str, Found]) -> dict[str, Distances]:
+        reported = {}
+        for name, method in (self.plan.reported or self.plan.distances).items():
+            f = (
+                deepfool_block(self.target, self.x, self.y, method)
+                if self.plan.reported
+                else found[name]
+            )
+            size = method.ball.fitted(self.x).length(self.x)
+            reported[name] = Distances(f.distance, f.status, f.iterations, size)
+        return reported
+
+    def examples(self, robust: Tensor, worst: Tensor) -> Iterator[Example]:
         """Images that the attack broke first, then ones that it did not, then clean mistakes."""
-        rank = torch.where(self.verdicts.clean > 0.5, (right > 0.5).long(), 2)
-        rows = rank.argsort(stable=True)[:_EXAMPLES]
-        images = points(rows)
-        triples = zip(
-            self.y[rows].tolist(), self.target.predict(images).tolist(), images.cpu(), strict=True
-        )
-        return [Example(attack, size, *triple) for triple in triples]
+        swept = zip(repeat("FGSM"), self.plan.sizes, self.verdicts.right.T)
+        for attack, size, right in (*swept, ("worst", self.plan.threat.size, robust)):
+            rank = torch.where(self.verdicts.clean > 0.5, (right > 0.5).long(), 2)
+            rows = rank.argsort(stable=True)[:_EXAMPLES]
+            images = worst[rows] if attack == "worst" else self.fgsm(size, rows)
+            labels, guesses = self.y[rows].tolist(), self.target.predict(images).tolist()
+            for label, guess, image in zip(labels, guesses, images.cpu(), strict=True):
+                yield Example(attack, size, label, guess, image)
 
 
 def measure(
@@ -137,55 +187,16 @@ def measure(
     for name, method in plan.distances.items():
         found[name] = deepfool_block(target, x, y, method)
         advance()
-    own = {
-        name: points_of(name, attack, target, x, y, threat) for name, attack in plan.attacks.items()
-    }
-    cascades: list[Cascade] = []
-    radius = []
-    for member, ball in enumerate(threat.members):
-        cascade, radii = block.begun(member, list(found.values()))
-        for earlier in cascades:
-            cascade.offer("apgd", earlier.worst)
-        for stage in plan.stages[member]:
-            cascade.run(stage, generator)
-            advance()
-        for name, points in own.items():
-            cascade.offer(name, points)
-        radii.draw_in(cascade)
-        if plan.traced:
-            sizes = [size * threat.unit(ball) for size in plan.traced]
-            radii.trace(cascade, sizes, plan.stages[member], block.proved, generator)
-            cascade.offer("deepfool", radii.nearest)
-        cascade.conclude()
-        cascades.append(cascade)
-        radius.append(radii.agreeing_with(cascade) / threat.unit(ball))
-
+    own = {name: points_of(name, run, target, x, y, threat) for name, run in plan.attacks.items()}
+    searches = [
+        block.searched(member, list(found.values()), own, generator, advance)
+        for member in range(len(threat.members))
+    ]
+    cascades, radii = [cascade for cascade, _ in searches], [radius for _, radius in searches]
     # Under a union, each image's worst input is the one that is most surely wrong.
-    harm = iter([c.lead.tanh() / 1000 - c.right for c in cascades])
-    worst = best_of([c.worst for c in cascades], lambda _: next(harm))
-    clean, fgsm = block.verdicts.clean, block.verdicts.right[:, plan.sizes.index(threat.size)]
-    members = torch.stack([c.right for c in cascades], 1)
-    robust = members.amin(1)
-    if target.randomised:
-        clean, fgsm, robust = (target.verdict(p, y)[0] for p in (x, block.fgsm(threat.size), worst))
-    alone = [target.verdict(points, y)[0] * (clean > 0) for points in own.values()]
-    attacks = torch.stack([clean, *alone], 1)[:, 1:]
-    outcomes = Outcomes(
-        clean, fgsm, robust, members, attacks, torch.stack(radius).amin(0), cascades[0].skip
-    )
-    first = [
-        next(filter(None, names), None)
-        for names in zip(*(c.broken_by for c in cascades), strict=True)
-    ]
-    distances = {
-        name: Distances(f.distance, f.status, f.iterations, method.ball.fitted(x).length(x))
-        for name, method in (plan.reported or plan.distances).items()
-        for f in [deepfool_block(target, x, y, method) if plan.reported else found[name]]
-    }
-    shown = [
-        example
-        for size, right in zip(plan.sizes, block.verdicts.right.T, strict=True)
-        for example in block.shown("FGSM", size, right, partial(block.fgsm, size))
-    ]
-    shown += block.shown("worst", threat.size, robust, lambda rows: worst[rows])
-    return Measured(block.verdicts, distances, outcomes, first, shown), worst
+    worst = highest([c.worst for c in cascades], [c.lead.tanh() / 1000 - c.right for c in cascades])
+    by_member = zip(*(cascade.broken_by for cascade in cascades), strict=True)
+    broken_by = [next(filter(None, names), None) for names in by_member]
+    outcomes = block.outcomes(cascades, radii, own, worst)
+    examples = list(block.examples(outcomes.robust, worst))
+    return Measured(block.verdicts, block.distances(found), outcomes, broken_by, examples), worst

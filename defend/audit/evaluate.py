@@ -138,7 +138,7 @@ def evaluate(
     ) as target:
         few = given.sample[:4].to(target.device, target.dtype)
         fitted = threat.fitted(few)
-        stages = [stages_for(b, effort, randomised=target.randomised) for b in threat.members]
+        stages = [stages_for(b, effort, target) for b in threat.members]
         uncertified = obstacle(target, few, fitted)
         distances = _distances(fitted)
         papers = {name: Method(m.ball.within(None), 0, None) for name, m in distances.items()}

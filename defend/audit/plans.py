@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from defend.errors import look_up
+from defend.targets.target import Target
 from defend.threats.threat import Ball
 
 Effort = Literal["default", "full"]
@@ -83,6 +84,8 @@ _RANDOMISED = [
     *_targeted(range(1, 3), 15, 0.3),
 ]
 _RANDOMISED_FURTHER = [*_targeted(range(9), 20, 0.4), Stage("apgd", 100, 0.5, fresh=False)]
+# A fitted network's gradient is only a guess, so the random search has more to find.
+_BLIND = [Stage("square", 1000, 1.0), Stage("square", 3000, 0.5, fresh=False)]
 PLANS = {
     "box": (_BOX, _BOX_FURTHER),
     "round": (_ROUND, _ROUND_FURTHER),
@@ -91,6 +94,8 @@ PLANS = {
 }
 
 
-def stages_for(ball: Ball, effort: Effort, *, randomised: bool) -> list[Stage]:
-    usual, further = PLANS["randomised" if randomised else ball.plan]
+def stages_for(ball: Ball, effort: Effort, target: Target) -> list[Stage]:
+    usual, further = PLANS["randomised" if target.randomised else ball.plan]
+    if target.source == "fitted" and not target.randomised:
+        usual = usual + _BLIND
     return look_up("effort", effort, {"default": usual, "full": usual + further})

@@ -52,7 +52,8 @@ class Interval:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _apply(getattr(func, "__name__", repr(func)).split(".")[0], *args, **(kwargs or {}))
+        name = getattr(func, "__name__", "TorchScript")  # whose methods alone have no name
+        return _apply(name.split(".")[0], *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name in _FACTS:

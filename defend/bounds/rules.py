@@ -14,16 +14,18 @@ from defend.threats.rows import per_image
 # No output of these falls when an input rises, so they map the lowest corner to the lowest.
 _RISING = (
     *("relu", "relu6", "tanh", "hardtanh", "hardsigmoid", "logsigmoid", "log_sigmoid", "selu"),
-    *("exp", "round", "floor", "ceil", "clamp", "clip", "clamp_min", "clamp_max", "clone"),
-    *("sum", "mean", "amax", "amin", "pad", "repeat", "index_select", "pixel_shuffle"),
+    *("sigmoid", "exp", "round", "floor", "ceil", "clamp", "clip", "clamp_min", "clamp_max"),
+    *("clone", "sum", "mean", "amax", "amin", "pad", "repeat", "index_select", "pixel_shuffle"),
     *(f"{kind}_pool{n}d" for kind in ("max", "adaptive_max", "adaptive_avg") for n in (1, 2, 3)),
 )
 # These only rearrange values, and their output may share memory with their input.
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
 _VIEWS = (
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
-    *("contiguous", "expand", "narrow", "select", "slice", "chunk", "split", "unbind", "movedim"),
+    *(*_RESHAPES, "permute", "transpose", "movedim", "expand"),
+    *("narrow", "select", "slice", "chunk", "split", "unbind"),
 )
 _LOWEST_POINT = {"silu": -1.2784645, "gelu": -0.7517915, "mish": -1.1924312, "hardswish": -1.5}
+_LOWEST_POINT |= dict.fromkeys(("abs", "leaky_relu", "elu", "prelu"), 0.0)
 
 
 def _function(name: str) -> Any:
@@ -43,23 +45,15 @@ def _constant(name: str, *values: Any) -> None:
 
 def _on_corners(name: str, function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     _constant(name, *args, *kwargs.values())
-    if kwargs.get("return_indices") or any(
-        isinstance(a, torch.dtype) for a in (*args, *kwargs.values())
-    ):
+    converts = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+    if converts or kwargs.get("return_indices"):
         raise NoRule(f"{name} with indices or another dtype")
     low, high = (function(end, *args, **kwargs) for end in x.ends)
     made = partial(Interval, view_of=x if name in (*_VIEWS, "getitem") else None)
     if isinstance(low, tuple | list):
         return tuple(made(*pair) for pair in zip(low, high, strict=True))
     out = made(low, high)
-    out.affine = (
-        x.affine
-        if name in _VIEWS
-        and low.shape == x.shape
-        and low.dim() == 2
-        and name in ("view", "reshape", "flatten", "squeeze", "contiguous")
-        else None
-    )
+    out.affine = x.affine if name in _RESHAPES and low.shape == x.shape else None
     return out
 
 
@@ -224,28 +218,20 @@ def _softmax(
     return out
 
 
-RULES.update(
-    {name: partial(_on_corners, name, _function(name)) for name in (*_RISING, *_VIEWS, "sigmoid")}
-)
-RULES.update({name: partial(_valley, _function(name), at) for name, at in _LOWEST_POINT.items()})
-RULES.update(
-    {name: partial(_valley, _function(name), 0.0) for name in ("abs", "leaky_relu", "elu", "prelu")}
-)
-RULES.update(
-    {
-        f"avg_pool{n}d": _rising_unless_negative(f"avg_pool{n}d", 5, "divisor_override")
-        for n in (1, 2, 3)
-    }
-)
-RULES.update(
-    {f"conv{k}{n}d": _convolution(f"conv{k}{n}d") for k in ("", "_transpose") for n in (1, 2, 3)}
-)
-RULES.update(
-    dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"), _dropout)
-)
+for _name in (*_RISING, *_VIEWS):
+    RULES[_name] = partial(_on_corners, _name, _function(_name))
+for _name, _lowest in _LOWEST_POINT.items():
+    RULES[_name] = partial(_valley, _function(_name), _lowest)
+for _n in (1, 2, 3):
+    RULES[f"avg_pool{_n}d"] = _rising_unless_negative(f"avg_pool{_n}d", 5, "divisor_override")
+    RULES[f"conv{_n}d"] = _convolution(f"conv{_n}d")
+    RULES[f"conv_transpose{_n}d"] = _convolution(f"conv_transpose{_n}d")
+    RULES[f"dropout{_n}d"] = _dropout
 RULES.update({name: _joined(name) for name in ("cat", "concat", "stack")})
 RULES.update({name: _either_way(name) for name in ("maximum", "minimum")})
 RULES.update(
+    dropout=_dropout,
+    feature_dropout=_dropout,
     max=_extreme("max"),
     min=_extreme("min"),
     softplus=_rising_unless_negative("softplus", 0, "beta"),

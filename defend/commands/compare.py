@@ -22,7 +22,7 @@ from defend.errors import require
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
 from defend.reporting.record import Record
-from defend.storage import checkpoint
+from defend.storage import checkpoint, loading
 from defend.storage.card import Card
 from defend.storage.files import read_json, write_json
 from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
@@ -74,9 +74,9 @@ def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str
         name = _trusted(source, name, trusted)
     if checkpoint.is_code(name):
         mean, std = (None if card else made.get(key) for key in ("mean", "std"))
-        model, card = checkpoint.read_trained(name, file, mean, std, made.get("options"))
+        model, card = loading.read_trained(name, file, mean, std, made.get("options"))
     else:
-        model, card = checkpoint.read(file or source)
+        model, card = loading.read(file or source)
     recipe = file and file.with_name("recipe.json")
     settings = read_json(recipe) | {"seed": None} if recipe and recipe.exists() else str(file)
     bounds, how = stored.get("bounds", card.bounds), stored.get("reading", {})

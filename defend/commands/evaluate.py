@@ -16,7 +16,9 @@ from defend.reporting.record import Record
 from defend.reporting.tracking import tracked
 from defend.storage.folder import claim, default_folder
 from defend.storage.identity import Identity, file_digest, left_alone, weights_digest
-from defend.threats.budgets import threat_of, usual_budget
+from defend.targets.defaults import trained_threat
+from defend.threats.box import Box
+from defend.threats.budgets import threat_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def _task(
     (model, card), file = choice.read(), choice.file
     ends = card.bounds if bounds is None else tables.bounds(bounds, "--bounds")
     card = replace(card, bounds=ends, reading=reading.over(card.reading))
-    eps = (card.eps or usual_budget(ends)) if how.eps is None else how.eps
+    eps = trained_threat(model, Box.of(ends)) if how.eps is None else how.eps
     how = replace(how, eps=threat_of(eps, ends).spec)
     data, [(test, card)] = test_sets([(model.to(backend.device), card)], data and data_name(data))
     weights, made = file_digest(file) if file else weights_digest(model), card.model

@@ -20,7 +20,7 @@ from defend.data.held import Held
 from defend.errors import require, spell_checked
 from defend.recipe.testing import check_unseen
 from defend.reporting.record import record_of
-from defend.storage.checkpoint import load
+from defend.storage.loading import load
 from defend.targets.adapter import Model, as_module
 from defend.targets.defaults import AUTO, box_for, trained_threat
 from defend.threats.box import Bounds

@@ -14,7 +14,7 @@ from defend.recipe.choices import attack_function
 from defend.recipe.job import Evaluation
 from defend.recipe.tables import number
 from defend.reporting.record import Record, record_of
-from defend.storage import checkpoint
+from defend.storage import checkpoint, loading
 from defend.storage.card import Card
 from defend.storage.files import read_json
 from defend.storage.identity import Facts, Identity, described, layers_digest, weights_digest
@@ -43,7 +43,7 @@ class ModelChoice:
 
     def read(self) -> tuple[nn.Module, Card]:
         mean, std = numbers(self.mean, "--mean"), numbers(self.std, "--std")
-        return checkpoint.read_trained(self.source, self.weights, mean, std, self.options)
+        return loading.read_trained(self.source, self.weights, mean, std, self.options)
 
     @property
     def file(self) -> Path | None:

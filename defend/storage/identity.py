@@ -1,9 +1,11 @@
 """What decides a result. Only an equal identity resumes a run or reuses a measurement."""
 
+import dis
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from defend.plugins import is_own
 Facts = dict[str, Any]
 UNRECORDED = "unrecorded"  # stands for a fact that an older version did not store
 _PLAIN = bool | int | float | str | None
+_FIXED = (bool, int, float, str, type(None), tuple, FunctionType, partial)
 
 
 def _flat(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -99,26 +102,29 @@ def _code(code: CodeType) -> list[Any]:
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _is_fixed(value: object) -> bool:
-    """A list or a tensor that a function can reach may be a record that grows as it runs."""
-    return isinstance(value, _PLAIN | tuple | FunctionType | partial)
+def _globals(code: CodeType) -> Iterator[str]:
+    yield from (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        yield from _globals(inner) if isinstance(inner, CodeType) else ()
+
+
+def _is_users(function: FunctionType) -> bool:
+    """From the user's file, or from a notebook or a prompt."""
+    file = function.__code__.co_filename
+    return is_own(file) or not file.endswith(".py")
 
 
 def _function(function: FunctionType, above: tuple[int, ...]) -> Any:
-    file = function.__code__.co_filename
-    if (
-        file.endswith(".py")
-        and Path(file).is_file()
-        and not is_own(file)
-        and not function.__closure__
-    ):
+    """By its code and the values that it reaches. A list among those may be a growing record."""
+    if not (_is_users(function) or function.__closure__):
         return f"{function.__module__}.{function.__qualname__}"
-    reached = [function.__globals__.get(name) for name in function.__code__.co_names]
-    reached += [
-        cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)
-    ]
+    reached = [function.__globals__.get(name) for name in _globals(function.__code__)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            reached.append(cell.cell_contents)
     reached += [function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
-    return digest([_code(function.__code__), described([*filter(_is_fixed, reached)], above)])
+    fixed = [value for value in reached if isinstance(value, _FIXED) or type(value) is Tensor]
+    return digest([_code(function.__code__), described(fixed, above)])
 
 
 def own_methods(kind: type) -> list[Any]:
@@ -128,7 +134,7 @@ def own_methods(kind: type) -> list[Any]:
         for base in kind.__mro__
         for member in vars(base).values()
         if isinstance(member, FunctionType) and not re.match("__(?!call__)", member.__name__)
-        if is_own(file := member.__code__.co_filename) or not file.endswith(".py")
+        if _is_users(member)
     ]
 
 
@@ -165,7 +171,10 @@ def described(value: Any, above: tuple[int, ...] = ()) -> Any:
 def code_digest(model: nn.Module) -> str:
     """Of the layers, and of the code and plain attributes of those that the user wrote."""
     own = [
-        [methods, {k: v for k, v in vars(layer).items() if _is_fixed(v) and "training" not in k}]
+        [
+            methods,
+            {k: v for k, v in vars(layer).items() if isinstance(v, _FIXED) and "training" not in k},
+        ]
         for layer in model.modules()
         if (methods := own_methods(type(layer)))
     ]

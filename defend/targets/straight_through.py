@@ -69,7 +69,10 @@ class _Passing(TorchFunctionMode):
 
     def mended(self, cut: Any) -> Any:
         """A batch with no gradient is joined to the one with a gradient that it most resembles."""
-        if not self._is_batch(cut) or cut.requires_grad:
+        if not self._is_batch(cut):
+            return cut
+        # A user's own autograd function may say that it has no gradient by giving zeros.
+        if cut.requires_grad and not isinstance(cut.grad_fn, torch.autograd.function.FunctionCtx):
             return cut
         sized = [t.reshape(cut.shape).to(cut) for t in self.live[::-1] if t.numel() == cut.numel()]
         fits = [(*_line(source, cut), source) for source in sized]
@@ -101,7 +104,7 @@ class _Passing(TorchFunctionMode):
             out = func(first, *args[1:], **kwargs)
         if name in _SATURATING and first.requires_grad:
             out = _with_slope(out, first, 1e-3 * (first.detach().abs() > 15))
-        if self._is_batch(out) and out.requires_grad:
+        if self._is_batch(out) and out.requires_grad and torch.is_grad_enabled():
             self.live.append(out)
         return out
 

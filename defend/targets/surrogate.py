@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from defend.backends.backend import Backend
 from defend.targets import outputs
-from defend.targets.margins import soft_margin
 from defend.threats.box import Box
 from defend.threats.rows import per_image, uniform
 
-_STEPS, _BATCH, _WIDTH = 400, 64, 256
+_STEPS, _PAIRS, _WIDTH = 300, 32, 256
+_SLOPE_WEIGHT = 4  # of the error in a pair's difference, against that in its two values
+_GRAIN = 3  # the side of the blots that images are changed by
 
 
 class Surrogate(nn.Module):
@@ -55,10 +56,19 @@ class _Standardised(nn.Module):
         return self.gain * self.net((x - self.mean) / self.spread)  # type: ignore[no-any-return]
 
 
+def _blots(x: Tensor) -> Tensor:
+    """Noise of ±1. In an image it comes in blots, which move a model more than single pixels do."""
+    if x.dim() != 4:
+        return uniform(x).sign()
+    coarse = uniform(x[..., ::_GRAIN, ::_GRAIN].contiguous())
+    return F.interpolate(coarse, x.shape[2:], mode="bilinear").sign()
+
+
 def fitted(logits_of: Callable[[Tensor], Tensor], x: Tensor, box: Box) -> nn.Module:
     """A small network that has learnt the model's logits near the inputs `x`.
 
-    Half of its examples are noisy. The others are its own attacks, where its errors matter most.
+    Its examples are blends of two inputs, each moved a little one way and then the other. The
+    difference within such a pair is what teaches it the gradient.
     """
 
     def centred(points: Tensor) -> Tensor:
@@ -72,15 +82,14 @@ def fitted(logits_of: Callable[[Tensor], Tensor], x: Tensor, box: Box) -> nn.Mod
     student = _Standardised(net, x.mean(0), spread, first.std().clamp_min(1e-12))
     optimizer = torch.optim.Adam(student.parameters())
     for step in range(_STEPS):
-        rows = torch.randint(len(x), (_BATCH,), device=x.device)
-        reach = 1.5 * spread * per_image(uniform(x[rows].flatten(1)[:, 0]).abs(), x)
-        points = box.clip(x[rows] + reach * uniform(x[rows]))
-        half = points[_BATCH // 2 :].clone().requires_grad_()
-        guess = student(half)
-        (slope,) = torch.autograd.grad(soft_margin(guess, guess.argmax(1)).sum(), half)
-        points[_BATCH // 2 :] = box.clip(half.detach() + reach[_BATCH // 2 :] * slope.sign() / 2)
+        a, b = x[torch.randint(len(x), (2, _PAIRS), device=x.device)]
+        blend, reach = (per_image(u, x) for u in uniform(x.new_empty(2, _PAIRS)).abs())
+        centre, change = torch.lerp(a, b, blend), 1.5 * spread * reach * _blots(a)
+        points = box.clip(torch.cat([centre + change, centre - change]))
+        error = (student(points) - centred(points)) / student.gain
+        slope_error = error[:_PAIRS] - error[_PAIRS:]
+        (error.square().mean() + _SLOPE_WEIGHT * slope_error.square().mean()).backward()
         optimizer.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 20, 1 - step / _STEPS)
-        F.smooth_l1_loss(student(points) / student.gain, centred(points) / student.gain).backward()
         optimizer.step()
         optimizer.zero_grad()
     return student.requires_grad_(False)

@@ -13,6 +13,11 @@ from defend.threats.rows import PerFeature, extent, laid_over, per_feature, plai
 Bounds = Any  # None, or (low, high): each a number, None for an open side, or one for each feature
 UNIT = (0.0, 1.0)
 _FAR = 1e15  # stands for an open side, where infinity would turn into NaN
+_OPEN = 1e300  # stands for it in a stored list, since JSON has no infinity
+
+
+def _finite(end: PerFeature) -> PerFeature:
+    return end.double().clamp(-_OPEN, _OPEN) if isinstance(end, Tensor) else end
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +41,9 @@ class Box:
                 ends[0].shape == ends[1].shape or 0 in map(Tensor.dim, ends),
                 "The low and the high bound must have the same shape.",
             )
-            low, high = torch.broadcast_tensors(*ends)
+            low, high = torch.broadcast_tensors(
+                *(e.where(e.abs() < _OPEN, e * math.inf) for e in ends)
+            )
         least, most = extent(high - low)
         require(least >= 0 and most > 0, f"bounds must be (low, high), not {bounds}.")
         return Box(low, high)
@@ -45,7 +52,7 @@ class Box:
     def spec(self) -> Bounds:
         """As a file stores it."""
         ends = tuple(
-            None if isinstance(end, float) and math.isinf(end) else plain(end)
+            None if isinstance(end, float) and math.isinf(end) else plain(_finite(end))
             for end in (self.low, self.high)
         )
         return None if ends == (None, None) else ends

@@ -12,12 +12,15 @@ from defend.threats.rows import plain
 from defend.threats.threat import Ball, Generator, Threat
 
 
-def best_of(points: Sequence[Tensor], score: Callable[[Tensor], Tensor]) -> Tensor:
+def highest(points: Sequence[Tensor], scores: Sequence[Tensor]) -> Tensor:
     """For each row, the point that has the highest score."""
-    if len(points) == 1:
-        return points[0]
     rows = torch.arange(len(points[0]), device=points[0].device)
-    return torch.stack(list(points))[torch.stack([*map(score, points)]).argmax(0), rows]
+    return torch.stack(list(points))[torch.stack(list(scores)).argmax(0), rows]
+
+
+def best_of(points: Sequence[Tensor], score: Callable[[Tensor], Tensor]) -> Tensor:
+    """`highest`, without scoring a lone point."""
+    return points[0] if len(points) == 1 else highest(points, [*map(score, points)])
 
 
 class Union(Threat):
