@@ -49,7 +49,7 @@ def test_a_row_of_figures_is_on_the_same_images():
     y[audited] = 1 - y[audited]  # so the model is right only where it is audited
     report = defend.evaluate(model, (x, y), 1e-9, n=4)
     assert [share.value for share in report.audited.values()] == [1, 1, 1, 1]
-    assert report.clean_accuracy == 0.1
+    assert (report.clean_accuracy, report.audited_fgsm.accuracy[0]) == (0.1, 1)
     audited, everything = str(report).split("All 40 images")
     assert audited.count("100.00%") == 4
     assert everything.count("10.00%") == 2

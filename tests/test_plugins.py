@@ -202,5 +202,5 @@ def test_python_saves_what_the_commands_save(tiny, digits):
     assert results(Path("one"))["runs"][0]["fgsm"]["accuracy"] == report.fgsm.accuracy
     figure = report.figures()["fgsm"]
     assert isinstance(figure, Figure)
-    assert list(figure.axes[0].lines[0].get_ydata()) == report.fgsm.accuracy
+    assert list(figure.axes[0].lines[0].get_ydata()) == report.audited_fgsm.accuracy
     assert report._repr_html_().startswith('<iframe srcdoc="&lt;!doctype')

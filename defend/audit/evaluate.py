@@ -158,6 +158,7 @@ def evaluate(
         effort=effort,
         clean=share(everything.clean),
         fgsm=curve(sizes, everything.right),
+        audited_fgsm=curve(sizes, everything.right[: len(indices)]),
         ledger=_ledger(parts, indices if given.places is None else given.places[indices], plan),
         adversarial=images.to(given.sample.device),
         cascaded=tuple(sorted({threat.size, *traced})),

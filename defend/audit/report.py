@@ -36,6 +36,7 @@ class Report:
     effort: str
     clean: Accuracy
     fgsm: Curve
+    audited_fgsm: Curve  # on the same images as `worst_case`
     ledger: Ledger
     adversarial: Tensor  # for each audited image, the worst input found under the threat
     cascaded: tuple[float, ...]  # the sizes that had the whole cascade of attacks

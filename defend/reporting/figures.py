@@ -73,7 +73,7 @@ def _training(axes: Axes, run: Record, style: Style, *, key: str) -> None:
 
 
 _FIGURES: dict[str, tuple[str, Callable[[Axes, Record, Style], None]]] = {
-    "fgsm": ("Under FGSM", partial(_curve, key="fgsm")),
+    "fgsm": ("Under FGSM", partial(_curve, key="audited_fgsm")),
     "worst-case": ("Under every attack", partial(_curve, key="worst_case")),
     "deepfool-l2": ("DeepFool, L2", partial(_distances, key="l2")),
     "deepfool-linf": ("DeepFool, L∞", partial(_distances, key="linf")),

@@ -99,6 +99,7 @@ def record_of(report: Report) -> Record:
         "uncertified": report.uncertified,
         "findings": [asdict(finding) for finding in report.observed],
         "fgsm": asdict(report.fgsm),
+        "audited_fgsm": asdict(report.audited_fgsm),
         "worst_case": {"epsilons": grid, "whole_cascade": [eps in report.cascaded for eps in grid]},
         "deepfool": {
             norm: _distances(found, report.deepfool_algorithm)

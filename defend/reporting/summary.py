@@ -49,9 +49,13 @@ def _alone(run: Record) -> Record:
     return {f"{name} alone": share for name, share in run["attacks"].items()} | members
 
 
+def further_columns(runs: list[Record]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in _alone(run)))
+
+
 def accuracy_columns(runs: list[Record]) -> list[str]:
     clean, fgsm, *rest = ACCURACIES.values()
-    return [clean, fgsm, *dict.fromkeys(name for run in runs for name in _alone(run)), *rest]
+    return [clean, fgsm, *further_columns(runs), *rest]
 
 
 def accuracy_cells(run: Record, columns: list[str]) -> list[tuple[str, str, str]]:

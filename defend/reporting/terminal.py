@@ -32,21 +32,28 @@ def _stacked(figure: str, *details: str) -> Text:
     return Text.assemble((figure, "bold"), ("".join(f"\n{d}" for d in details if d), "dim"))
 
 
+def _accuracies(title: str, named: list[tuple[str, Record]], columns: list[str]) -> Table:
+    table = _table(title, "model", "ε", *columns)
+    for label, run in named:
+        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run, columns))
+        table.add_row(label, summary.budget(run).replace(", ", "\n"), *cells)
+    return table
+
+
 def _show_runs(console: Console, runs: list[Record]) -> None:
     named = list(zip(summary.labels(runs), runs, strict=True))
-    columns, norms = summary.accuracy_columns(runs), summary.norms_of(runs)
-    accuracy = _table("Accuracy", "model", "ε", *columns)
+    norms = summary.norms_of(runs)
     measures = [f"{n}\n{m}" for n in norms.values() for m in ("median", "ρ", "fooled")]
     distance = _table("Distance", "model", *measures)
     for label, run in named:
-        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run, columns))
-        accuracy.add_row(label, summary.budget(run), *cells)
-        distance.add_row(
-            label, *(c for n in norms for c in summary.distance_cells(run["deepfool"].get(n)))
-        )
-    console.print(
-        "", distance, summary.distance_note(runs), "", accuracy, summary.HOW_TO_READ, sep="\n"
-    )
+        cells = (c for n in norms for c in summary.distance_cells(run["deepfool"].get(n)))
+        distance.add_row(label, *cells)
+    console.print("", distance, summary.distance_note(runs), "", sep="\n")
+    # A terminal is too narrow for both in one table, as the page has them.
+    if further := summary.further_columns(runs):
+        console.print(_accuracies("Accuracy under each part", named, further))
+    main = _accuracies("Accuracy", named, list(summary.ACCURACIES.values()))
+    console.print(main, summary.HOW_TO_READ, sep="\n")
     if sentences := [*summary.seed_spreads(runs), *summary.notes(runs)]:
         console.print("", *sentences, sep="\n")
     for label, run in named:
