@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from defend import plugins
 from defend.audit.own_attacks import OwnAttack
 from defend.errors import look_up, require
@@ -79,6 +81,7 @@ def measure(table: Table) -> tuple[Table, Callable[[Subject], Figures]]:
         with plugins.users_code(f"The measure {name}"):
             result = found(s.model, s.x, s.y, **options) if plain else found(s, **options)
             (_, first), *rest = result.items() if isinstance(result, dict) else [("", result)]
-            return {VALUE: float(first)} | {str(key): float(value) for key, value in rest}
+            with torch.no_grad():
+                return {VALUE: float(first)} | {str(key): float(value) for key, value in rest}
 
     return {"name": name, **options}, take
