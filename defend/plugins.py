@@ -108,8 +108,9 @@ def _files(place: str) -> dict[str, Path]:
     return dict(sorted(found.items(), key=lambda item: item[0] != place))
 
 
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+def file_digest(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def digests(name: str) -> dict[str, str]:
@@ -118,13 +119,13 @@ def digests(name: str) -> dict[str, str]:
     if not files:
         return {}
     (_, first), *others = files.items()
-    imports = repr(sorted((module, _digest(file)) for module, file in others))
-    return {"code": _digest(first), "imports": hashlib.sha256(imports.encode()).hexdigest()}
+    imports = repr(sorted((module, file_digest(file)) for module, file in others))
+    return {"code": file_digest(first), "imports": hashlib.sha256(imports.encode()).hexdigest()}
 
 
 def _module(place: str) -> ModuleType:
     """Import as a script would, so that the file's neighbours can be imported too."""
-    now = {module: (file, _digest(file)) for module, file in _files(place).items()}
+    now = {module: (file, file_digest(file)) for module, file in _files(place).items()}
     # Code that was edited, or another folder's module of the same name, must not be reused.
     if any(_imported.get(module, source) != source for module, source in now.items()):
         for module in now:

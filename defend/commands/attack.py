@@ -21,13 +21,14 @@ from defend.data.shapes import reshaped
 from defend.data.tensors import as_labels, check_classes
 from defend.errors import require
 from defend.models.architectures import Shape
+from defend.plugins import file_digest
 from defend.reporting import terminal
 from defend.reporting.record import Record, png
 from defend.reporting.triptych import triptych
 from defend.storage.card import Card
 from defend.storage.files import as_json
 from defend.storage.folder import RESULTS, claim, default_folder, publish
-from defend.storage.identity import Identity, file_digest
+from defend.storage.identity import Identity
 from defend.targets.adapter import probe
 from defend.targets.shapes import shape_for
 from defend.targets.target import examine

@@ -19,6 +19,7 @@ from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.subject import Measurement, ModelChoice, relative
 from defend.data.sources import data_name
 from defend.errors import require
+from defend.plugins import file_digest
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
 from defend.reporting.record import Record
@@ -26,7 +27,7 @@ from defend.storage import checkpoint, loading
 from defend.storage.card import Card
 from defend.storage.files import read_json, write_json
 from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
-from defend.storage.identity import Identity, file_digest
+from defend.storage.identity import Identity
 from defend.threats.budgets import Budget, threat_of, usual_budget, widest
 
 

@@ -9,13 +9,14 @@ from defend.commands.output import FILES, save, show
 from defend.commands.subject import Measurement, ModelChoice, code_of, relative
 from defend.data.named import is_named
 from defend.data.sources import data_name
+from defend.plugins import file_digest
 from defend.recipe import tables
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
 from defend.reporting.record import Record
 from defend.reporting.tracking import tracked
 from defend.storage.folder import claim, default_folder
-from defend.storage.identity import Identity, file_digest, left_alone, weights_digest
+from defend.storage.identity import Identity, left_alone, weights_digest
 from defend.targets.defaults import trained_threat
 from defend.threats.box import Box
 from defend.threats.budgets import threat_of

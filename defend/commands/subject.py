@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from os.path import relpath
 from pathlib import Path
 
@@ -83,7 +84,7 @@ class Measurement:
     test: Held
     how: Evaluation
 
-    @property
+    @cached_property
     def key(self) -> str:
         """All that decides the figures, but for the user's own attacks."""
         blueprint, how = (
@@ -99,7 +100,7 @@ class Measurement:
         }
         return Identity(facts).key
 
-    @property
+    @cached_property
     def attacks_key(self) -> str:
         return Identity({"attacks": described(self.how.attacks), "sha256": self.how.digests}).key
 

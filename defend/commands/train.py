@@ -16,6 +16,7 @@ from defend.data.held import Held
 from defend.data.named import is_named
 from defend.data.sources import read_data
 from defend.papers.measures import fgsm_at_90, papers_deepfool
+from defend.plugins import file_digest
 from defend.recipe.inputs import Inputs, prepare
 from defend.recipe.job import Job, label
 from defend.recipe.recipe import Recipe
@@ -24,7 +25,7 @@ from defend.reporting.tracking import Tracker, tracked
 from defend.storage import checkpoint
 from defend.storage.files import read_json, write_json
 from defend.storage.folder import EVALUATION, claim, default_folder
-from defend.storage.identity import digest, file_digest
+from defend.storage.identity import digest
 from defend.storage.weights import put, read_weights
 from defend.training.loop import Extras, train
 

@@ -15,11 +15,12 @@ from defend.data.sources import has_split
 from defend.errors import require
 from defend.models.architectures import ON_IMAGES
 from defend.models.blueprint import Blueprint
+from defend.plugins import file_digest
 from defend.recipe.job import Job
 from defend.recipe.testing import Loader, fifth, fitted, read, unseen_rows
 from defend.storage import checkpoint
 from defend.storage.card import Card
-from defend.storage.identity import Identity, file_digest, layers_digest, left_alone
+from defend.storage.identity import Identity, layers_digest, left_alone
 from defend.targets.shapes import shape_for
 
 _READING = ("label", "channels", "class_names")  # the digests of the data stand for these

@@ -11,9 +11,10 @@ import filelock
 
 from defend.backends import ranks
 from defend.errors import DefendError, require
+from defend.plugins import file_digest
 from defend.storage import migrations
 from defend.storage.files import read_json, write, write_json
-from defend.storage.identity import UNRECORDED, Facts, Identity, digest, file_digest
+from defend.storage.identity import UNRECORDED, Facts, Identity, digest
 
 RESULTS, REPORT, MANIFEST = "results.json", "report.html", "experiment.json"
 EVALUATION = "evaluation.json"  # in each run's folder
