@@ -4,10 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+NAMES = "training sweep deepfool audit odd imagenet memory width dashboard".split()  # noqa: SIM905
 tables = Path("runs/benchmarks/tables.md")
 tables.parent.mkdir(parents=True, exist_ok=True)
 with tables.open("w", encoding="utf-8") as file:
-    for name in ("training", "sweep", "deepfool", "audit", "odd", "imagenet", "memory", "width"):
+    for name in NAMES:
         print(f"Running {name}")
         print(f"\n## {name}\n", file=file, flush=True)
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], stdout=file, check=True)

@@ -11,15 +11,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
+from typer.core import TyperGroup
 
 from defend import catalog
-from defend.errors import DefendError, printable, require, unknown
+from defend.errors import DefendError, command_line, printable, require, unknown
 
 if TYPE_CHECKING:
     from defend.recipe.testing import ReadingChoice
 
+
+class _Remembering(TyperGroup):
+    """Keeps the command as it was typed, which the report shows."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = command_line(["defend", *args])
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Remembering,
     help="Adversarial training, and robustness measurements that can be trusted.",
     no_args_is_help=True,
     add_completion=False,
@@ -94,6 +105,7 @@ def _eps(text: str | None) -> Any:
 
 @app.command()
 def train(
+    context: Context,
     recipe: Annotated[str, Argument(help="A name from `defend list`, or a TOML file.")],
     overrides: Overrides = None,
     out: Out = None,
@@ -107,11 +119,14 @@ def train(
         from defend.recipe.recipe import read_recipe
 
         with distributed(device):
-            train_recipe(read_recipe(recipe, overrides or ()), out, device, _uploads(upload))
+            train_recipe(
+                read_recipe(recipe, overrides or ()), context.obj, out, device, _uploads(upload)
+            )
 
 
 @app.command()
 def evaluate(
+    context: Context,
     model: Model,
     arguments: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="A factory's arguments.")
@@ -160,6 +175,7 @@ def evaluate(
                 _reading(label, channels, class_names),
                 bounds,
                 how,
+                context.obj,
                 out,
                 device,
                 _uploads(upload),
@@ -168,6 +184,7 @@ def evaluate(
 
 @app.command()
 def reproduce(
+    context: Context,
     paper: Annotated[str, Argument(help="A paper from `defend list`, or a TOML file.")],
     overrides: Overrides = None,
     only: Annotated[str, Option(help="Train only these variants, separated by commas.")] = "",
@@ -186,12 +203,16 @@ def reproduce(
 
         recipe = read_recipe(paper, overrides or (), catalog.papers())
         with distributed(device):
-            reproduce(recipe, _listed(only), plan, out, device, _uploads(upload))
+            reproduce(recipe, context.obj, _listed(only), plan, out, device, _uploads(upload))
 
 
 @app.command()
 def compare(
-    models: Annotated[list[str], Argument(help="Output folders, checkpoints and shipped names.")],
+    context: Context,
+    models: Annotated[
+        list[str],
+        Argument(help="Output folders, a folder of those, checkpoints and shipped names."),
+    ],
     data: Annotated[str | None, Option(help="Default: the first model's test data.")] = None,
     eps: Annotated[str | None, Option(help="Default: the largest of the models' own.")] = None,
     effort: Annotated[
@@ -212,7 +233,9 @@ def compare(
         from defend.commands.compare import compare
 
         reading = _reading(label, channels, class_names)
-        compare(models, factory or (), data, reading, _eps(eps), n, effort, out, device)
+        compare(
+            models, factory or (), data, reading, _eps(eps), n, effort, context.obj, out, device
+        )
 
 
 @app.command()
@@ -246,6 +269,17 @@ def attack(
         size = None if eps is None else number(eps, "--eps")
         how = Attack(method, size, target, step_size, steps, norm)
         attack_files(ModelChoice(model, weights, mean, std), images, how, out, device)
+
+
+@app.command()
+def runs(
+    folder: Annotated[Path, Argument(help="Where to look, at any depth.")] = Path("runs"),
+    seeds: Annotated[bool, Option("--seeds", help="Also show each seed.")] = False,
+) -> None:
+    """List the experiments under a folder, and write a page there that follows them."""
+    from defend.commands.runs import list_runs
+
+    list_runs(folder, seeds=seeds)
 
 
 @app.command()

@@ -3,7 +3,10 @@
 import difflib
 import functools
 import inspect
+import os
 import re
+import shlex
+import subprocess
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -79,3 +82,8 @@ def printable(value: Any) -> Any:
     if isinstance(value, dict):
         return {printable(key): printable(item) for key, item in value.items()}
     return [*map(printable, value)] if isinstance(value, list | tuple) else value
+
+
+def command_line(words: list[str]) -> str:
+    """A command as the user's shell would take it."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -1,5 +1,6 @@
 # wandb sweep recipes/sweep.yaml, then the `wandb agent` command that it prints
 project: defend
+program: defend
 method: grid
 # Chosen on the validation split. Every run is probed and audited at one ε, so that they compare.
 metric:
@@ -11,7 +12,7 @@ parameters:
   objective.eps:
     values: [0.1, 0.2, 0.3]
 command:
-  - defend
+  - ${program}
   - train
   - goodfellow
   - evaluate.eps=0.1

@@ -12,6 +12,7 @@ from torch import nn
 import defend
 from defend.audit.plans import PLANS, Stage
 from defend.models.architectures import lenet, strided
+from defend.reporting import page
 
 RECIPE = """
 description = "<script>alert(1)</script>"
@@ -67,6 +68,13 @@ def offline(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Drawing takes seconds, so a report made in this process has figures only on request."""
+    if not request.node.get_closest_marker("drawn"):
+        monkeypatch.setattr(page, "figures", lambda _: {})
 
 
 @pytest.fixture
@@ -137,5 +145,5 @@ def finished(recipe):
     environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
     done = python("-m", "defend", "train", recipe, cwd=recipe.parent, env=environment)
     assert done.returncode == 0, done.stderr
-    (folder,) = (recipe.parent / "runs").iterdir()
+    (folder,) = recipe.parent.glob("runs/small-*")
     return folder, done.stdout

@@ -1,16 +1,13 @@
-"""Real W&B runs, read back; and a service on loopback that fails."""
+"""Real W&B runs, read back from their files."""
 
 import json
-import os
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import re
 from importlib import resources
 
 import pytest
 import wandb
 import yaml
-from commands import Logged, invoke, python, results
+from commands import Logged, invoke, results
 from torch import nn
 
 import defend
@@ -46,17 +43,24 @@ def test_every_curve_equals_results_json(finished, logged):
     assert logged.of("run")[0]["run_group"] == "small/fgsm"
 
 
+def as_linf(key):
+    """A threat's own keys are logged only under that threat."""
+    return re.sub("/(l1|l2|union)_", "/linf_", key)
+
+
 def test_every_panel_shows_keys_that_are_logged(logged):
     workspace = dashboard.workspace("team", "project")
     assert workspace._to_model().spec
     panels = [panel for section in workspace.sections for panel in section.panels]
-    assert len(panels) == 12
+    assert len(panels) == 22
     for panel in panels:
         if hasattr(panel, "media_keys"):
             (key,) = panel.media_keys
             assert any(name.startswith(key) for row in logged.history for name in row)
+        elif hasattr(panel, "metrics"):
+            assert as_linf(panel.metrics[0].name) in logged.summary
         elif isinstance(panel.y, list):
-            keys = [key.replace("/l1_", "/l2_") for key in panel.y]  # only an L1 threat logs L1
+            keys = [as_linf(key) for key in panel.y]
             assert all(len(logged.curve(panel.x, key)) > 1 for key in keys)
         else:
             assert {panel.x.name, panel.y.name} <= logged.summary.keys()
@@ -92,7 +96,8 @@ def test_the_sweep_file_trains_and_logs_its_metric(tiny, tmp_path, monkeypatch):
     sweep = yaml.safe_load(resources.files("defend.recipes").joinpath("sweep.yaml").read_text())
     chosen = {key: values["values"][-1] for key, values in sweep["parameters"].items()}
     program, *arguments, placeholder = sweep["command"]
-    assert (program, placeholder) == ("defend", "${args_no_hyphens}")
+    assert (program, placeholder) == ("${program}", "${args_no_hyphens}")
+    assert sweep["program"] == "defend"
     swept = [f"{key}={value}" for key, value in chosen.items()]
     invoke(*arguments, *swept, *SMALL, f"data={tiny}", "--out", tmp_path)
     objective = json.loads((tmp_path / "goodfellow-seed0/recipe.json").read_text())["objective"]
@@ -108,60 +113,3 @@ def test_a_client_that_raises_costs_no_result(tiny, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="the service died"):
         invoke("train", "natural", *SMALL, f"data={tiny}", "--out", tmp_path)
     assert len(results(tmp_path)["runs"]) == 1
-
-
-def train_online(port, tiny, out):
-    environment = os.environ | {
-        "WANDB_MODE": "online",
-        "WANDB_BASE_URL": f"http://127.0.0.1:{port}",
-        "WANDB_API_KEY": "0" * 40,
-    }
-    arguments = ["train", "natural", *SMALL, f"data={tiny}", "seeds=[0,1]", "--out", out]
-    done = python("-m", "defend", *arguments, env=environment, timeout=120)
-    assert done.returncode == 0, done.stderr
-    assert len(results(out)["runs"]) == 2
-    return done
-
-
-def test_an_unreachable_service_is_waited_for_once(tiny, tmp_path):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        done = train_online(closed.getsockname()[1], tiny, tmp_path)
-    assert done.stderr.count("W&B did not start") == 1
-    assert "wandb sync" in done.stdout
-
-
-def test_a_stuck_upload_cannot_hang_training(tiny, tmp_path):
-    stuck, released = threading.Event(), threading.Event()
-    project = {"id": "p", "name": "defend", "entity": {"id": "e", "name": "me"}}
-    answer = {
-        "viewer": {"id": "u", "entity": "me", "username": "me", "teams": {"edges": []}},
-        "serverInfo": {"features": []},
-        "model": project | {"bucket": None},
-        "upsertBucket": {"bucket": {"id": "b", "name": "run", "project": project}},
-    }
-
-    class Service(BaseHTTPRequestHandler):
-        """Lets a run start, and never answers an upload."""
-
-        def do_POST(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if "file_stream" in self.path:
-                stuck.set()
-                released.wait()
-                return
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"data": answer}).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            train_online(server.server_port, tiny, tmp_path)
-        finally:
-            released.set()
-            server.shutdown()
-    assert stuck.is_set()

@@ -23,7 +23,7 @@ from defend.targets.target import Target
 from defend.threats.threat import Ball, Threat
 from defend.threats.union import best_of, highest
 
-_EXAMPLES = 5
+_EXAMPLES, _CANDIDATES = 5, 100
 
 
 @dataclass(frozen=True)
@@ -163,11 +163,17 @@ class _Block:
         return reported
 
     def examples(self, robust: Tensor, worst: Tensor) -> Iterator[Example]:
-        """Images that the attack broke first, then ones that it did not, then clean mistakes."""
-        swept = zip(repeat("FGSM"), self.plan.sizes, self.verdicts.right.T)
-        for attack, size, right in (*swept, ("worst", self.plan.threat.size, robust)):
-            rank = torch.where(self.verdicts.clean > 0.5, (right > 0.5).long(), 2)
-            rows = rank.argsort(stable=True)[:_EXAMPLES]
+        """The same few images, clean, under FGSM at each size, and at their worst.
+
+        Images that the attacks broke come first, and clean mistakes last. Few share a class.
+        """
+        kind = torch.where(self.verdicts.clean > 0.5, (robust > 0.5).long(), 2)
+        order = kind.argsort(stable=True)[:_CANDIDATES]
+        repeated = (self.y[order] == self.y[order, None]).tril(-1).any(1)
+        rank = repeated.long() + 2 * (kind[order] == 2)
+        rows = order[rank.argsort(stable=True)[:_EXAMPLES]]
+        swept = zip(repeat("FGSM"), sorted({0.0, *self.plan.sizes}))
+        for attack, size in (*swept, ("worst", self.plan.threat.size)):
             images = worst[rows] if attack == "worst" else self.fgsm(size, rows)
             labels, guesses = self.y[rows].tolist(), self.target.predict(images).tolist()
             for label, guess, image in zip(labels, guesses, images.cpu(), strict=True):

@@ -33,7 +33,7 @@ from defend.threats.budgets import Budget, sweep_sizes, threat_of
 from defend.threats.norms import L2, Linf
 from defend.threats.threat import Threat
 
-METHOD = 2  # raised whenever the audit changes, so that no stored figure is taken for a new one
+METHOD = 3  # raised whenever the audit changes, so that no stored figure is taken for a new one
 
 
 def _set_aside(
@@ -169,4 +169,6 @@ def evaluate(
         uncertified=uncertified,
         observed=tuple(observed),
         examples=tuple(parts[0].examples),
+        architecture=f"{module}\n{sum(weight.numel() for weight in module.parameters()):,} weights",
+        environment=target.backend.environment,
     )

@@ -46,7 +46,9 @@ class Report:
     randomised: bool  # if so, each accuracy is the expected one
     uncertified: str | None  # why there is no certificate
     observed: tuple[Finding, ...]  # the findings that do not follow from the ledger
-    examples: tuple[Example, ...]
+    examples: tuple[Example, ...]  # the same few images at each size, then at their worst
+    architecture: str  # the model's layers, and how many weights it has
+    environment: dict[str, str]  # versions and hardware
 
     @property
     def eps(self) -> float:

@@ -1,14 +1,17 @@
 """Everything that depends on the kind of device."""
 
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import torch
 from torch import Tensor, nn
 
-from defend.backends import kernels
-from defend.backends.precision import full_precision, has_fast_bfloat16
+from defend.backends import kernels, ranks
+from defend.backends.precision import Precision, full_precision, has_fast_bfloat16
 from defend.backends.tuning import Pick, fastest
 from defend.errors import DefendError
 
@@ -41,6 +44,22 @@ class Backend:
     def _has_generator(self) -> bool:
         """Whether the device has a global generator beside the CPU's."""
         return self.device.type == "cuda"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The versions and the hardware that a result is made with."""
+        hardware = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+        hardware += f", {torch.get_num_threads()} of {os.cpu_count()} threads"
+        if not self._is_cpu:
+            named = getattr(torch.get_device_module(self.device), "get_device_name", str)
+            hardware = f"{named(self.device)}; {hardware}"
+        return {
+            "defend": version("defend"),
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+            "system": platform.system(),
+            "hardware": hardware + f", {ranks.count()} processes" * (ranks.count() > 1),
+        }
 
     def generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(seed)
@@ -80,18 +99,19 @@ class Backend:
             yield
 
     def tuned(
-        self, model: nn.Module, x: Tensor, pick: Pick, *, training: bool = False
+        self, model: nn.Module, x: Tensor, pick: Pick, *, training: Precision | None = None
     ) -> nn.Module:
         """The fastest form of `model` that agrees with it on the few inputs `x`.
 
         `pick` finds the scores in the model's output.
-        Only training may use bfloat16, so that it never decides a verdict.
+        Only `training` may use bfloat16, so that it never decides a verdict.
         """
         if not self._is_cpu:
             return model
         kernels.keep_freed_memory()
-        reduced = training and x.dtype == torch.float32 and has_fast_bfloat16()
-        return fastest(model, x, pick, training=training, bfloat16=reduced)
+        wanted = training == "bfloat16" or (training == "auto" and has_fast_bfloat16())
+        reduced = wanted and x.dtype == torch.float32
+        return fastest(model, x, pick, training=bool(training), bfloat16=reduced)
 
     def batch_size(self, model: nn.Module, x: Tensor) -> int:
         """As many inputs like `x` as keep their activations in a CPU's cache, or 1 GB of a GPU."""

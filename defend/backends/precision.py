@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
+
+Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def has_fast_bfloat16() -> bool:

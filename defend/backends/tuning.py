@@ -94,3 +94,9 @@ def fastest(
                     break
                 best = Tuned(model, bfloat16=reduced)
     return best
+
+
+def precision_of(model: nn.Module, x: Tensor) -> str:
+    """The number format in which `model`, tuned or not, works on `x`."""
+    reduced = isinstance(model, Tuned) and model.reduced
+    return str(torch.bfloat16 if reduced else x.dtype).removeprefix("torch.")

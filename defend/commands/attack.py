@@ -23,12 +23,13 @@ from defend.errors import require
 from defend.models.architectures import Shape
 from defend.plugins import file_digest
 from defend.reporting import terminal
-from defend.reporting.record import Record, png
+from defend.reporting.record import png
 from defend.reporting.triptych import triptych
 from defend.storage.card import Card
-from defend.storage.files import as_json
-from defend.storage.folder import RESULTS, claim, default_folder, publish
+from defend.storage.files import Record, as_json
+from defend.storage.folder import claim, default_folder, publish
 from defend.storage.identity import Identity
+from defend.storage.layout import RESULTS
 from defend.targets.adapter import probe
 from defend.targets.shapes import shape_for
 from defend.targets.target import examine

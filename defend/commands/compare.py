@@ -11,9 +11,10 @@ import pydantic
 import torch
 from torch import nn
 
-from defend import plugins
+from defend import catalog, plugins
 from defend.audit.plans import Effort
 from defend.backends.backend import Backend
+from defend.commands.live import followed
 from defend.commands.output import FILES, publish_results, show
 from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.subject import Measurement, ModelChoice, relative
@@ -22,12 +23,12 @@ from defend.errors import require
 from defend.plugins import file_digest
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
-from defend.reporting.record import Record
 from defend.storage import checkpoint, loading
 from defend.storage.card import Card
-from defend.storage.files import read_json, write_json
-from defend.storage.folder import EVALUATION, RESULTS, claim, default_folder
+from defend.storage.files import Record, read_json, write_json
+from defend.storage.folder import default_folder
 from defend.storage.identity import Identity
+from defend.storage.layout import EVALUATION, MANIFEST, MODEL, RECIPE, RESULTS, experiments_under
 from defend.threats.budgets import Budget, threat_of, usual_budget, widest
 
 
@@ -39,6 +40,10 @@ class _Entry:
     stored: Record  # its last evaluation, or only its name
     family: str  # the same for models that differ in nothing but their seed
     folder: str
+
+    @property
+    def name(self) -> str:
+        return str(self.stored.get("method", self.stored["name"]))
 
 
 def _stored(source: str) -> Iterator[tuple[Path | None, Record]]:
@@ -55,6 +60,32 @@ def _stored(source: str) -> Iterator[tuple[Path | None, Record]]:
             beside = file.with_name(EVALUATION)
             named = {"name": ModelChoice(str(file)).name}
             yield file.resolve(), read_json(beside) if beside.exists() else named
+
+
+def _within(source: str) -> Iterator[tuple[str, Path | None, Record]]:
+    """A source's models. A parent folder stands for those trained or evaluated under it."""
+    folder = Path(source).expanduser()
+    own = (MANIFEST, RESULTS, MODEL, f"*/{MODEL}")
+    if (
+        source in catalog.checkpoints()
+        or not folder.is_dir()
+        or any(any(folder.glob(n)) for n in own)
+    ):
+        yield from ((source, file, run) for file, run in _stored(source))
+        return
+    experiments, seen = list(experiments_under(folder)), set[Path | None]([None])
+    trained = [each for each in experiments if any(each.glob(f"*/{MODEL}"))]
+    others = [each for each in experiments if each not in trained and (each / RESULTS).exists()]
+    for each in trained + others:
+        for file, run in _stored(str(each)) if each in trained or _evaluated(each) else ():
+            if file not in seen:
+                seen.add(file)
+                yield str(each), file, run
+    require(len(seen) > 1, f"{folder} holds no trained model, at any depth.")
+
+
+def _evaluated(folder: Path) -> bool:
+    return "evaluation" in read_json(folder / MANIFEST)
 
 
 def _trusted(source: str, name: str, trusted: Sequence[str]) -> str:
@@ -78,7 +109,7 @@ def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str
         model, card = loading.read_trained(name, file, mean, std, made.get("options"))
     else:
         model, card = loading.read(file or source)
-    recipe = file and file.with_name("recipe.json")
+    recipe = file and file.with_name(RECIPE)
     settings = read_json(recipe) | {"seed": None} if recipe and recipe.exists() else str(file)
     bounds, how = stored.get("bounds", card.bounds), stored.get("reading", {})
     reading = pydantic.TypeAdapter(ReadingChoice).validate_python(how)
@@ -97,10 +128,10 @@ def _entry(source: str, file: Path | None, stored: Record, trusted: Sequence[str
 def _names(entries: list[_Entry]) -> list[str]:
     """Each variant's own name, after that of its folder where another variant shares it."""
     families = {entry.family: entry for entry in reversed(entries)}
-    shared = Counter(entry.stored["name"] for entry in families.values())
+    shared = Counter(entry.name for entry in families.values())
     names: dict[str, str] = {}
     for family, entry in reversed(families.items()):
-        name = entry.stored["name"]
+        name = entry.name
         name = name if shared[name] == 1 or entry.folder == name else f"{entry.folder}/{name}"
         names[family] = f"{name} ({len(names) + 1})" if name in names.values() else name
     return [names[entry.family] for entry in entries]
@@ -125,11 +156,12 @@ def compare(
     eps: Budget,
     n: int | None,
     effort: Effort | None,
+    command: str,
     out: Path | None,
     device: str | None,
 ) -> None:
     """By default on the first model's test data, at the largest ε that any was trained for."""
-    found = [(source, file, run) for source in sources for file, run in _stored(source)]
+    found = [each for source in sources for each in _within(source)]
     require(len(found) <= MOST_MODELS, f"Give at most {MOST_MODELS} models, not {len(found)}.")
     opened = (_entry(*each, trusted) for each in found)
     entries = list({(entry.file, entry.family): entry for entry in opened}.values())
@@ -160,15 +192,16 @@ def compare(
     facts = {"models": names, "test": test.digest, **asdict(how)}
     parts = {"comparison": Identity(facts, frozenset(["epsilons", "attacks", "deepfool"]))}
     out = out or default_folder("compare", parts)
-    with claim(out, parts, FILES):
+    with followed(out, parts, FILES):
         runs: list[Record] = [
             {"seed": None, "train_seconds": None}
             | _record(entry, measurement, out)
-            | {"name": name, "data": data, "checkpoint": relative(entry.file, out)}
+            | {"name": name, "method": name, "data": data, "checkpoint": relative(entry.file, out)}
             for entry, name, measurement in zip(entries, _names(entries), wanted, strict=True)
         ]
         rows = torch.tensor(runs[0]["images"]["index"])
         inputs, y = [own.inputs(rows) for own, _ in sets], test.labels
         results = ranked(runs, [entry.model for entry in entries], inputs, y[rows], threat)
+        results["command"] = command
         publish_results(out, results)
         show(out, results)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from defend.backends.backend import Backend
+from defend.commands.live import followed
 from defend.commands.output import FILES, save, show
 from defend.commands.subject import Measurement, ModelChoice, code_of, relative
 from defend.data.named import is_named
@@ -13,10 +14,11 @@ from defend.plugins import file_digest
 from defend.recipe import tables
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
-from defend.reporting.record import Record
-from defend.reporting.tracking import tracked
-from defend.storage.folder import claim, default_folder
+from defend.reporting.tracking import Session
+from defend.storage.files import Record, read_json
+from defend.storage.folder import default_folder
 from defend.storage.identity import Identity, left_alone, weights_digest
+from defend.storage.layout import RECIPE
 from defend.targets.defaults import trained_threat
 from defend.threats.box import Box
 from defend.threats.budgets import threat_of
@@ -55,7 +57,7 @@ def _task(
     return _Task(choice, Measurement(model, card, test, how), config)
 
 
-def _record(task: _Task, reading: ReadingChoice, out: Path, upload: Collection[str]) -> Record:
+def _record(task: _Task, reading: ReadingChoice, out: Path, session: Session) -> Record:
     name, file, config = task.choice.name, task.choice.file, task.config
     record: Record = {
         "name": name,
@@ -67,10 +69,11 @@ def _record(task: _Task, reading: ReadingChoice, out: Path, upload: Collection[s
         "model": config["model"],
         "weights_sha256": config["sha256"]["weights"],
     } | task.measurement.take()
-    with tracked(out, name, config, "evaluate") as tracker:
-        tracker.log_evaluation(record, images=is_named(record["data"]) or "images" in upload)
-        if file and "weights" in upload:
-            tracker.log_weights(file)
+    if file and file.with_name(RECIPE).exists():  # so that a study's seeds are taken together
+        recipe = read_json(file.with_name(RECIPE))
+        record |= {"method": recipe["variant"], "seed": recipe["seed"]}
+    with session.run(name, config, "evaluate", resume=False) as tracker:
+        tracker.log_run(record, file, own_data=not is_named(record["data"]))
     return record
 
 
@@ -80,6 +83,7 @@ def assess(
     reading: ReadingChoice,
     bounds: str | None,
     how: Evaluation,
+    command: str,
     out: Path | None,
     device: str | None,
     upload: Collection[str],
@@ -99,5 +103,9 @@ def assess(
         for i, task in enumerate(tasks)
     }
     out = out or default_folder(f"evaluate-{title}", parts)
-    with claim(out, parts, FILES):
-        show(out, save(out, title, "", [_record(task, reading, out, upload) for task in tasks]))
+    with followed(out, parts, FILES):
+        session = Session(out, upload, runs=len(tasks))
+        runs = [_record(task, reading, out, session) for task in tasks]
+        results = save(out, title, "", runs, command=command)
+        session.report_to_sweep(title, runs)
+        show(out, results)

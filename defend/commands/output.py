@@ -3,23 +3,22 @@
 from pathlib import Path
 
 from defend.backends import ranks
-from defend.reporting import page, terminal
-from defend.reporting.record import Record
+from defend.reporting import page, tables, terminal
 from defend.reporting.tracking import sync_hint
-from defend.storage.files import as_json
-from defend.storage.folder import REPORT, RESULTS, publish
+from defend.storage.files import Record, as_json
+from defend.storage.folder import publish
+from defend.storage.layout import REPORT, RESULTS
 
-FILES = (RESULTS, REPORT, *page.FIGURE_FILES)  # all that `save` may write
+FILES = (RESULTS, REPORT, *page.FIGURE_FILES, *tables.FILES)  # checked before any work is done
 
 
 def publish_results(out: Path, results: Record) -> None:
     publish(out, {RESULTS: as_json(results)})
-    html, figures = page.render(results)
-    publish(out, {REPORT: html, **figures})
+    publish(out, {**page.files_of(results), **tables.files_of(results)})
 
 
 def save(out: Path, title: str, description: str, runs: list[Record], **more: object) -> Record:
-    """`more` holds a reproduction's claims and departures, or a comparison."""
+    """`more` holds the command that was given, and a reproduction's claims and departures."""
     results = {"title": title, "description": description, "runs": runs, **more}
     ranks.from_first(publish_results, out, results)
     return results

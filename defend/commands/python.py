@@ -1,7 +1,7 @@
 """`defend.fit`, `defend.evaluate` and `defend.compare`: the commands, for Python."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +13,7 @@ from defend.audit import evaluate as audit
 from defend.audit.own_attacks import OwnAttack
 from defend.audit.plans import Effort
 from defend.backends import ranks
+from defend.backends.precision import Precision
 from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.results import Comparison, Report, unsaved
 from defend.data.examples import Data, examples
@@ -32,11 +33,11 @@ from defend.training.objectives import Goodfellow, Objective
 from defend.training.settings import Metric, Settings
 
 if TYPE_CHECKING:
-    from defend.reporting.tracking import Tracker
+    from defend.reporting.tracker import Tracker
 
 
 def _tracker(run: Any) -> "Tracker":
-    from defend.reporting.tracking import Tracker  # imports W&B, which most calls do not need
+    from defend.reporting.tracker import Tracker  # imports W&B, which most calls do not need
 
     return Tracker(run if ranks.rank() == 0 else None, shared=True)
 
@@ -72,6 +73,7 @@ def fit(
     l1_decay: float = Settings.l1_decay,
     select: Metric | None = None,
     patience: int | None = None,
+    precision: Precision = "auto",
     validation: Data | None = None,
     probe_eps: Budget | None = None,
     seed: int | None = None,
@@ -110,14 +112,14 @@ def fit(
 
     def each_epoch(epoch: Epoch) -> object:
         if tracker:
-            tracker.log_epoch(epoch)
+            tracker.log_epoch(vars(epoch))
         return on_epoch and on_epoch(epoch)
 
     given["on_epoch"] = each_epoch
     plan, extras = ({f.name: given[f.name] for f in fields(kind)} for kind in (Settings, Extras))
     history = train(model, data, objective, Settings(**plan), Extras(**extras))
     if tracker:
-        tracker.log_history(history)
+        tracker.log_history(asdict(history))
     return history
 
 

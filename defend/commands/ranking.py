@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from defend.attacks.transfer import transfer
 from defend.audit.statistics import holm, mcnemar
-from defend.reporting.record import Record, with_verdicts
-from defend.threats.budgets import described
+from defend.reporting.record import with_verdicts
+from defend.storage.files import Record
+from defend.threats.names import described
 from defend.threats.threat import Threat
 
 MOST_MODELS = 100

@@ -20,9 +20,8 @@ from defend.recipe.job import Job, label
 from defend.recipe.recipe import Recipe
 from defend.recipe.tables import Table
 from defend.reporting import terminal
-from defend.reporting.record import Record, finite
-from defend.reporting.tracking import tracked
-from defend.storage.files import read_json, write_json
+from defend.reporting.record import finite
+from defend.storage.files import Record, read_json, write_json
 from defend.storage.identity import described, digest
 from defend.training.loop import Extras, train
 
@@ -91,23 +90,26 @@ def _judged(experiment: Experiment, claim: Claim, runs: list[Record]) -> Record:
     return claim.judged(seeds)
 
 
-def _conclude(experiment: Experiment, recipe: Recipe) -> None:
+def _conclude(experiment: Experiment, recipe: Recipe, command: str) -> None:
     runs, claims = [experiment.run(job) for job in recipe.jobs if experiment.trained(job)], []
     with progress_bar("claims", len(recipe.claims)) as bar:
         for claim in recipe.claims:
             claims.append(_judged(experiment, claim, runs))
             bar.update()
     out, departures = experiment.out, recipe.departures
-    results = save(out, recipe.name, recipe.description, runs, claims=claims, departures=departures)
+    more = {"command": command, "claims": claims, "departures": departures}
+    results = save(out, recipe.name, recipe.description, runs, **more)
     if runs:
         config = {"recipe": recipe.name, "variant": "claims", "departures": departures}
-        with tracked(out, "claims", config, "reproduce") as tracker:
+        with experiment.session.run("claims", config, "reproduce", resume=True) as tracker:
             tracker.log_claims(claims)
+        experiment.session.report_to_sweep(recipe.name, runs)
     show(out, results)
 
 
 def reproduce(
     recipe: Recipe,
+    command: str,
     only: Sequence[str],
     plan: bool,
     out: Path | None,
@@ -120,4 +122,4 @@ def reproduce(
         ranks.from_first(terminal.show_forecast, _forecast(experiment, jobs))
         for job in () if plan else jobs:
             experiment.run(job)
-        ranks.from_first(_conclude, experiment, recipe)
+        ranks.from_first(_conclude, experiment, recipe, command)

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 from defend.audit import report
 from defend.errors import printable
 from defend.reporting import summary
-from defend.reporting.record import Record, record_of
+from defend.reporting.methods import rows_of
+from defend.reporting.record import record_of
+from defend.storage.files import Record
 from defend.storage.identity import Identity, digest
+from defend.storage.layout import REPORT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,12 +28,12 @@ class _Shown(ABC):
         """What `results.json` holds."""
 
     def save(self, out: str | Path) -> Path:
-        """Write `results.json`, the page and its figures into a folder. Returns the page's path."""
+        """Write `results.json`, the page, figures and tables to a folder. Returns the page."""
+        from defend.commands.live import followed
         from defend.commands.output import FILES, publish_results
-        from defend.storage.folder import REPORT, claim
 
         out, results = Path(out).expanduser(), self.results
-        with claim(out, {"saved": Identity({"sha256": {"results": digest(results)}})}, FILES):
+        with followed(out, {"saved": Identity({"sha256": {"results": digest(results)}})}, FILES):
             publish_results(out, results)
         return out / REPORT
 
@@ -42,9 +45,9 @@ class _Shown(ABC):
 
     def _repr_html_(self) -> str:
         """For notebooks: the page, in a frame that keeps its styles to itself."""
-        from defend.reporting.page import render
+        from defend.reporting.page import page_of
 
-        page = html.escape(render(self.results)[0])
+        page = html.escape(page_of(self.results))
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 46rem; border: 0"></iframe>'
 
 
@@ -81,9 +84,9 @@ class Comparison(_Shown):
         return {run["name"]: run["robust_accuracy"] for run in self.record["runs"]}
 
     def __repr__(self) -> str:
-        rows = (
-            f"{rank}. {run['name']}: robust {run['robust_accuracy']:.2%}, ahead of "
-            + summary.beaten(self.record["comparison"], rank - 1).replace("–", "-")
-            for rank, run in enumerate(self.record["runs"], 1)
+        rows, comparison = rows_of(self.record), self.record["comparison"]
+        return "\n".join(
+            f"{rank}. {row.name}: robust {row.first['robust_accuracy']:.2%}, ahead of "
+            + summary.beaten(comparison, rows, row).replace("–", "-")
+            for rank, row in enumerate(rows, 1)
         )
-        return "\n".join(rows)

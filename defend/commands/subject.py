@@ -14,11 +14,12 @@ from defend.data.held import Held
 from defend.recipe.choices import attack_function
 from defend.recipe.job import Evaluation
 from defend.recipe.tables import number
-from defend.reporting.record import Record, record_of
+from defend.reporting.record import record_of
 from defend.storage import checkpoint, loading
 from defend.storage.card import Card
-from defend.storage.files import read_json
+from defend.storage.files import Record, read_json
 from defend.storage.identity import Facts, Identity, described, layers_digest, weights_digest
+from defend.storage.layout import MODEL
 
 
 def numbers(text: str | None, name: str) -> list[float] | None:
@@ -55,7 +56,7 @@ class ModelChoice:
     def name(self) -> str:
         if self.file is None:
             return self.source.rpartition(":")[2]
-        return self.file.parent.name if self.file.name == checkpoint.FILE_NAME else self.file.stem
+        return self.file.parent.name if self.file.name == MODEL else self.file.stem
 
 
 def relative(path: Path | None, out: Path) -> str | None:

@@ -1,5 +1,7 @@
 """`defend train`: train, evaluate and log each job of a recipe that is not finished yet."""
 
+import sys
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +11,8 @@ from pathlib import Path
 from torch import nn
 
 from defend.backends.backend import Backend
-from defend.backends.ranks import from_first
+from defend.backends.ranks import from_first, rank
+from defend.commands.live import Live, followed
 from defend.commands.output import FILES, save, show
 from defend.commands.subject import Measurement
 from defend.data.held import Held
@@ -20,16 +23,19 @@ from defend.plugins import file_digest
 from defend.recipe.inputs import Inputs, prepare
 from defend.recipe.job import Job, label
 from defend.recipe.recipe import Recipe
-from defend.reporting.record import Record
-from defend.reporting.tracking import Tracker, tracked
+from defend.reporting.survey import saved_epochs
+from defend.reporting.tracker import Tracker
+from defend.reporting.tracking import Session
 from defend.storage import checkpoint
-from defend.storage.files import read_json, write_json
-from defend.storage.folder import EVALUATION, claim, default_folder
+from defend.storage.files import Record, read_json, write_json
+from defend.storage.folder import default_folder
 from defend.storage.identity import digest
+from defend.storage.layout import EVALUATION, HISTORY, MODEL, RECIPE, REPORT, STATE
 from defend.storage.weights import put, read_weights
+from defend.training.history import Epoch
 from defend.training.loop import Extras, train
 
-_HISTORY = "history.json"
+_SECTIONS = ("data", "model", "objective", "train", "evaluate")
 
 
 def _attacked(model: nn.Module, data: Held, attack: str) -> Held:
@@ -61,15 +67,16 @@ class Experiment:
     inputs: dict[str, Inputs]  # by label
     out: Path
     backend: Backend
-    upload: Collection[str]
+    live: Live
+    session: Session
 
     def trained(self, job: Job) -> bool:
-        files = (self.out / job.label / name for name in (_HISTORY, checkpoint.FILE_NAME))
+        files = (self.out / job.label / name for name in (HISTORY, MODEL))
         return from_first(all, map(Path.exists, files))
 
     def model(self, label: str) -> nn.Module:
         """A trained model, from its saved file as a user will load it."""
-        path = self.out / label / checkpoint.FILE_NAME
+        path = self.out / label / MODEL
         with self.backend.isolated():
             model = self.inputs[label].build(fresh=True)
         put(model, from_first(read_weights, path), path)
@@ -86,19 +93,23 @@ class Experiment:
         if job.data.attack:
             data = _attacked(model.to(self.backend.device), data, job.data.attack)
             objective = replace(objective, bounds=None)
+
+        def on_epoch(epoch: Epoch) -> None:
+            tracker.log_epoch(vars(epoch))
+            self.live.update_if_cheap()
+
         extras = Extras(
             validation=inputs.validation,
             probe_eps=job.eps,
             seed=job.seed,
             device=self.backend.device,
-            resume=folder / "state.safetensors",
-            on_epoch=tracker.log_epoch,
+            resume=folder / STATE,
+            on_epoch=on_epoch,
             progress=job.label,
         )
         history = train(model, data, objective, job.train, extras)
-        from_first(checkpoint.save, folder / checkpoint.FILE_NAME, model, inputs.card)
-        from_first(write_json, folder / _HISTORY, asdict(history))
-        tracker.log_history(history)
+        from_first(checkpoint.save, folder / MODEL, model, inputs.card)
+        from_first(write_json, folder / HISTORY, asdict(history))
 
     def _measurement(self, job: Job) -> Measurement:
         inputs, how = self.inputs[job.label], replace(job.evaluate, eps=job.eps)
@@ -113,37 +124,49 @@ class Experiment:
             wanted.stored, [folder / EVALUATION, _earlier(folder, [wanted.key, wanted.attacks_key])]
         )
 
-    def _finish(self, job: Job, config: Record) -> Record:
-        folder, data = self.out / job.label, str(self.inputs[job.label].card.data)
-        with tracked(self.out, job.label, config, "train") as tracker:
-            if not self.trained(job):
-                self._train(job, tracker)
-            history = from_first(read_json, folder / _HISTORY)
-            record = {
-                "name": job.name,
-                "variant": job.variant,
-                "grid": job.point,
-                "seed": job.seed,
-                "checkpoint": f"{job.label}/{checkpoint.FILE_NAME}",
-                "data": data,
-                "train_seconds": sum(epoch["seconds"] for epoch in history["epochs"]),
-                "history": history,
-                "weights_sha256": from_first(file_digest, folder / checkpoint.FILE_NAME),
-            } | self._measurement(job).take()
-            from_first(_keep, folder, record)
-            tracker.log_evaluation(record, images=is_named(data) or "images" in self.upload)
-            if "weights" in self.upload:
-                tracker.log_weights(folder / checkpoint.FILE_NAME)
-        return record
+    def _finish(self, job: Job, config: Record, tracker: Tracker) -> Record:
+        folder = self.out / job.label
+        if not self.live.shown and rank() == 0:
+            print(f"Follow it in {self.out / REPORT}", file=sys.stderr)
+        if not self.trained(job):
+            self.live.update()
+            self._train(job, tracker)
+        self.live.update()
+        history, start = from_first(read_json, folder / HISTORY), time.perf_counter()
+        measured = self._measurement(job).take()
+        return {
+            "name": job.name,
+            "variant": job.variant,
+            "grid": job.point,
+            "seed": job.seed,
+            "checkpoint": f"{job.label}/{MODEL}",
+            "data": str(self.inputs[job.label].card.data),
+            "settings": {key: config[key] for key in _SECTIONS},
+            "train_seconds": sum(epoch["seconds"] for epoch in history["epochs"]),
+            "evaluate_seconds": time.perf_counter() - start,
+            "history": history,
+            "weights_sha256": from_first(file_digest, folder / MODEL),
+        } | measured
 
     def run(self, job: Job) -> Record:
         """Train and measure the job, as far as that has not been done."""
         inputs, folder = self.inputs[job.label], self.out / job.label
         config = {"recipe": self.name} | job.resolved() | {"sha256": inputs.digests}
-        from_first(write_json, folder / "recipe.json", config)
-        if record := self._stored(job):
+        from_first(write_json, folder / RECIPE, config)
+        if (record := self._stored(job)) and not self.session.is_sweep_point:
             from_first(_keep, folder, record)
-        return record or self._finish(job, config)
+            return record
+        # A W&B run holds one measurement, so only a job that has had none goes on in its run.
+        resume = not from_first((folder / EVALUATION).exists)
+        logged = config | {"grid": job.point}
+        with self.session.run(job.label, logged, "train", resume=resume) as tracker:
+            if tracker.is_new:
+                for epoch in saved_epochs(folder):
+                    tracker.log_epoch(epoch)
+            record = record or self._finish(job, config, tracker)
+            from_first(_keep, folder, record)
+            tracker.log_run(record, folder / MODEL, own_data=not is_named(record["data"]))
+        return record
 
 
 @contextmanager
@@ -157,13 +180,16 @@ def opened(
     inputs = {job.label: replace(prepared[job.name], job=job) for job in recipe.jobs}
     parts = {label: given.identity for label, given in inputs.items()}
     out = out or from_first(default_folder, recipe.name, parts)
-    with claim(out, parts, FILES):
-        yield Experiment(recipe.name, inputs, out, chosen, upload)
+    with followed(out, parts, FILES) as live:
+        session = Session(out, upload, runs=len(parts))
+        yield Experiment(recipe.name, inputs, out, chosen, live, session)
 
 
 def train_recipe(
-    recipe: Recipe, out: Path | None, device: str | None, upload: Collection[str]
+    recipe: Recipe, command: str, out: Path | None, device: str | None, upload: Collection[str]
 ) -> None:
     with opened(recipe, out, device, upload) as experiment:
-        runs = [experiment.run(job) for job in recipe.jobs]
-        show(experiment.out, save(experiment.out, recipe.name, recipe.description, runs))
+        runs, out = [experiment.run(job) for job in recipe.jobs], experiment.out
+        results = save(out, recipe.name, recipe.description, runs, command=command)
+        experiment.session.report_to_sweep(recipe.name, runs)
+        show(out, results)

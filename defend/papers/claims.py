@@ -7,7 +7,8 @@ from typing import Any
 
 from defend.errors import require
 from defend.papers.measures import SHARES, VALUE, Figures
-from defend.reporting.record import Record, finite
+from defend.reporting.record import finite
+from defend.storage.files import Record
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from wandb_workspaces import workspaces
 
 from defend.errors import DefendError
 from defend.reporting import summary, tracking
+from defend.threats.names import SYMBOLS, UNION
 
 
 def _curve(title: str, axis: str, *keys: str) -> panels.LinePlot:
-    return panels.LinePlot(title=title, x=axis, y=list(keys), groupby_rangefunc="minmax")
+    return panels.LinePlot(title=title, x=axis, y=list(keys), groupby_rangefunc="stddev")
 
 
 def _against_robust(title: str, key: str) -> panels.ScatterPlot:
@@ -17,13 +18,21 @@ def _against_robust(title: str, key: str) -> panels.ScatterPlot:
 
 
 def workspace(entity: str, project: str) -> workspaces.Workspace:
-    """Seeds are grouped, and runs are sorted by robust accuracy."""
+    """The seeds of each variant and grid point are grouped, the most robust first."""
     probes = (f"validation/{name}_accuracy" for name in ("clean", "fgsm", "robust"))
-    sections = {
-        "Robustness curves": [
-            _curve("Accuracy under every attack", "eps", "worst_case/accuracy"),
-            _curve("Accuracy under FGSM", "eps", "fgsm/accuracy"),
-        ],
+    sections: dict[str, list[object]] = {
+        f"Robustness against {title}": [
+            _curve("Accuracy under every attack", "eps", f"worst_case/{kind}_accuracy"),
+            _curve("Accuracy under FGSM", "eps", f"fgsm/{kind}_accuracy"),
+            panels.BarPlot(
+                title="Robust accuracy",
+                metrics=[panels.SummaryMetric(f"robust/{kind}_accuracy")],
+                range_x=(0, 1),
+            ),
+        ]
+        for kind, title in (SYMBOLS | {UNION: "a union"}).items()
+    }
+    sections |= {
         "Clean against robust accuracy": [
             _against_robust("Robust against clean accuracy", "audited/clean_accuracy"),
             _against_robust(
@@ -51,7 +60,7 @@ def workspace(entity: str, project: str) -> workspaces.Workspace:
             for name, shown in sections.items()
         ],
         runset_settings=workspaces.RunsetSettings(
-            groupby=[workspaces.Metric("Group")],
+            groupby=[workspaces.Config("method")],
             order=[workspaces.Ordering(workspaces.Summary("robust_accuracy"), ascending=False)],
         ),
     )

@@ -1,33 +1,46 @@
-"""The self-contained HTML report."""
+"""The self-contained HTML report, and the files of its figures."""
 
 import base64
 
-import jinja2
+from matplotlib.figure import Figure
 
 from defend.errors import printable
 from defend.reporting import summary
-from defend.reporting.figures import NAMES, figures, svg
-from defend.reporting.record import Record
+from defend.reporting.figures import FORMATS, NAMES, examples_name, figures, saved
+from defend.reporting.methods import rows_of, seeds_of
+from defend.reporting.templates import template
+from defend.storage.files import Record
+from defend.storage.layout import REPORT
 
-FIGURE_FILES = {f"figures/{name}.svg": name for name in NAMES}
+FIGURE_FILES = [f"figures/{name}.{kind}" for name in NAMES for kind in FORMATS]
 
 
-def render(results: Record) -> tuple[str, dict[str, str]]:
-    """The page, and the SVG file of each of its figures."""
-    results = printable(results)
-    drawn, runs = {name: svg(figure) for name, figure in figures(results).items()}, results["runs"]
-    embedded = {name: base64.b64encode(text.encode()).decode() for name, text in drawn.items()}
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("defend.reporting", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = templates.get_template("report.html").render(
-        {"claims": [], "comparison": None} | results,
-        named=list(zip(summary.labels(runs), runs, strict=True)),
-        figures=embedded,
+def _page(results: Record, svgs: dict[str, bytes]) -> str:
+    rows = rows_of(results)
+    grids = [(method, examples_name(row)) for row, method in enumerate(rows, 1)]
+    return template("report.html").render(
+        {"claims": [], "comparison": None, "command": None} | results,
+        rows=rows,
+        seeds=seeds_of(results["runs"]),
+        findings=[finding for method in rows for finding in summary.findings(method)],
+        grids=[(method, name) for method, name in grids if name in svgs],
+        figures={name: base64.b64encode(svg).decode() for name, svg in svgs.items()},
         summary=summary,
     )
-    return html, {file: drawn[name] for file, name in FIGURE_FILES.items() if name in drawn}
+
+
+def _saved(drawn: dict[str, Figure], kind: str) -> dict[str, bytes]:
+    return {name: saved(figure, kind) for name, figure in drawn.items()}
+
+
+def page_of(results: Record) -> str:
+    results = printable(results)
+    return _page(results, _saved(figures(results), "svg"))
+
+
+def files_of(results: Record) -> dict[str, bytes | str]:
+    results = printable(results)
+    drawn = figures(results)
+    kinds = {kind: _saved(drawn, kind) for kind in FORMATS}
+    files = {f"figures/{name}.{kind}": kinds[kind][name] for kind in kinds for name in drawn}
+    return {REPORT: _page(results, kinds["svg"]), **files}

@@ -4,7 +4,6 @@ import base64
 import io
 import math
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from PIL import Image
@@ -15,8 +14,8 @@ from defend.audit.distances import Distances
 from defend.audit.findings import LEDGER_KINDS, from_ledger
 from defend.audit.ledger import Ledger
 from defend.audit.report import Example, Report
+from defend.storage.files import Record
 
-Record = dict[str, Any]
 _AUDITED_ONLY = ("robust", "certified")  # clean and FGSM accuracy are known for all the data too
 
 
@@ -97,6 +96,8 @@ def record_of(report: Report) -> Record:
         "gradient": report.gradient,
         "randomised": report.randomised,
         "uncertified": report.uncertified,
+        "architecture": report.architecture,
+        "environment": report.environment,
         "findings": [asdict(finding) for finding in report.observed],
         "fgsm": asdict(report.fgsm),
         "audited_fgsm": asdict(report.audited_fgsm),

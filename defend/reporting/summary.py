@@ -1,14 +1,17 @@
-"""The tables and sentences that the terminal and the page share."""
+"""The tables and sentences that the terminal and the pages share. Nothing here imports torch."""
 
-import statistics
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from pathlib import PureWindowsPath
+from typing import Any
 
-from defend.reporting.record import Record
-from defend.threats.budgets import NORMS as BALLS
-from defend.threats.budgets import as_threat, described
+from defend.reporting.methods import Method, mean_and_spread
+from defend.storage.files import Record
+from defend.threats.names import SYMBOLS, described
 
-NORMS = {name: BALLS[name].symbol for name in ("l2", "linf", "l1")}
+NORMS = {name: SYMBOLS[name] for name in ("l2", "linf", "l1")}
 ACCURACIES = {
     "clean": "clean",
     "fgsm": "FGSM",
@@ -29,18 +32,40 @@ ATTACKS = {
 VERDICTS = ("reproduced", "differs", "not run")
 HOW_TO_READ = (
     "Robust accuracy is the share of images that survived every attack at ε, so it is an upper "
-    "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath each "
-    "figure: its 95% interval and sample size. All figures in a row are on the same images."
+    "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath a mean "
+    "over seeds is their standard deviation, and beneath one model's figure its 95% interval; n "
+    "counts the images. All figures in a row are on the same images."
 )
+_NOT_SETTINGS = ("sha256", "variant", "seed", "recipe", "selected_at")
 
 
-def labels(runs: list[Record]) -> list[str]:
-    """A name for each run, with its seed where that tells runs apart."""
-    names = [run["name"] for run in runs]
-    return [
-        run["name"] if names.count(run["name"]) == 1 else f"{run['name']}, seed {run['seed']}"
-        for run in runs
-    ]
+def percent(mean: float, spread: float | None) -> str:
+    return f"{mean:.2%}" + ("" if spread is None else f" ± {100 * spread:.2f}")
+
+
+def without_folders(value: Any) -> Any:
+    """Settings with each absolute path cut down to its last name."""
+    if isinstance(value, dict):
+        return {key: without_folders(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(without_folders, value)]
+    is_path = isinstance(value, str) and PureWindowsPath(value).root  # which reads / and \\ alike
+    return PureWindowsPath(value).name if is_path else value
+
+
+def settings_of(config: Record, prefix: str = "") -> dict[str, str]:
+    """A resolved recipe's values, under the dotted keys that the command line takes."""
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        if not prefix and key in _NOT_SETTINGS:
+            continue
+        if isinstance(value, dict) and value and key != "eps":
+            flat |= settings_of(value, f"{prefix}{key}.")
+        elif isinstance(value := without_folders(value), dict | list | bool):
+            flat[prefix + key] = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+        else:
+            flat[prefix + key] = "none" if value is None else str(value)
+    return flat
 
 
 def _alone(run: Record) -> Record:
@@ -58,29 +83,41 @@ def accuracy_columns(runs: list[Record]) -> list[str]:
     return [clean, fgsm, *further_columns(runs), *rest]
 
 
-def accuracy_cells(run: Record, columns: list[str]) -> list[tuple[str, str, str]]:
-    """For each of the `accuracy_columns`: the figure, its interval and its sample size."""
-    shares = {title: run["audited"][name] for name, title in ACCURACIES.items()} | _alone(run)
-    return [
-        (
-            f"{share['value']:.2%}",
-            f"{100 * share['low']:.1f}–{100 * share['high']:.1f}",
-            f"n = {share['n']}",
-        )
-        if (share := shares.get(column))
-        else ("n/a", "", "")
-        for column in columns
-    ]
+def shares_of(run: Record) -> Record:
+    """By the titles of the `accuracy_columns`."""
+    return {title: run["audited"][name] for name, title in ACCURACIES.items()} | _alone(run)
+
+
+def over_seeds(
+    method: Method, figure: Callable[[Record], float | None]
+) -> tuple[float, float | None] | None:
+    """The mean and spread of a figure; None if any seed lacks it."""
+    values = [value for run in method.runs if (value := figure(run)) is not None]
+    return mean_and_spread(values) if len(values) == len(method.runs) else None
+
+
+def accuracy_of(method: Method, column: str) -> tuple[float, float | None] | None:
+    return over_seeds(method, lambda run: (shares_of(run).get(column) or {}).get("value"))
+
+
+def accuracy_cells(method: Method, columns: list[str]) -> Iterator[tuple[str, str, str]]:
+    """For each of the `accuracy_columns`: the figure, its spread or interval, and its sample."""
+    for column in columns:
+        if (found := accuracy_of(method, column)) is None:
+            yield "n/a", "", ""
+            continue
+        (mean, spread), share = found, shares_of(method.first)[column]
+        interval = f"{100 * share['low']:.1f}–{100 * share['high']:.1f}"
+        beneath = interval if spread is None else f"± {100 * spread:.2f}"
+        yield f"{mean:.2%}", beneath, f"n = {share['n']}"
+
+
+def seed_count(method: Method) -> str:
+    return f"{len(method.runs)} seeds" * (len(method.runs) > 1)
 
 
 def budget(run: Record) -> str:
     return described(run["threat"])
-
-
-def size_label(run: Record) -> str:
-    """What a curve's sizes count."""
-    threat = as_threat(run["threat"])
-    return f"ε ({threat.symbol})" if len(threat.members) == 1 else "share of each budget"
 
 
 def attack_columns(runs: list[Record]) -> dict[str, str]:
@@ -89,32 +126,46 @@ def attack_columns(runs: list[Record]) -> dict[str, str]:
     return {name: ATTACKS.get(name, name) for name in ATTACKS | used if name in used}
 
 
+def broken_cells(method: Method, attacks: Sequence[str]) -> list[str]:
+    """How many images each attack broke first, and how many survived: the mean over seeds."""
+    counts = [[run["broken"].get(attack, 0) for run in method.runs] for attack in attacks]
+    counts.append([run["n"] - sum(run["broken"].values()) for run in method.runs])
+    return [f"{round(mean_and_spread(values)[0], 1):g}" for values in counts]
+
+
 def norms_of(runs: list[Record]) -> dict[str, str]:
     """The norms in which some run has distances."""
     return {n: symbol for n, symbol in NORMS.items() if any(n in run["deepfool"] for run in runs)}
 
 
-def notes(runs: list[Record]) -> Iterator[str]:
+def notes(rows: Sequence[Method]) -> Iterator[str]:
     """Sentences on the figures that are not in the table, and on the certificates that are not."""
-    for label, run in zip(labels(runs), runs, strict=True):
-        if (count := run["intervals"]["clean"]["n"]) > run["n"]:
-            yield (
-                f"{label}, on all {count} test images: clean {run['clean_accuracy']:.2%}, "
-                f"FGSM {run['fgsm_accuracy']:.2%}."
+    uncertified = defaultdict(list)
+    for method in rows:
+        if (count := method.first["intervals"]["clean"]["n"]) > method.first["n"]:
+            clean, fgsm = (
+                percent(*mean_and_spread([run[f"{name}_accuracy"] for run in method.runs]))
+                for name in ("clean", "fgsm")
             )
-    for reason in dict.fromkeys(run["uncertified"] for run in runs if run["uncertified"]):
-        names = dict.fromkeys(run["name"] for run in runs if run["uncertified"] == reason)
+            yield f"{method.name}, on all {count} test images: clean {clean}, FGSM {fgsm}."
+        for reason in dict.fromkeys(filter(None, (run["uncertified"] for run in method.runs))):
+            uncertified[reason].append(method.name)
+    for reason, names in uncertified.items():
         yield f"No certificate for {', '.join(names)}: {reason}."
 
 
-def distance_cells(found: Record | None) -> tuple[str, str, str]:
-    """The median, ρ, and how many were fooled."""
-    if found is None:
-        return "n/a", "n/a", "n/a"
-    median, rho = (
-        "n/a" if found[key] is None else f"{found[key]:.3g}" for key in ("median", "rho")
-    )
-    return median, rho, f"{found['fooled']}/{found['fooled'] + found['not_fooled']}"
+def distance_of(method: Method, norm: str, key: str) -> tuple[float, float | None] | None:
+    return over_seeds(method, lambda run: run["deepfool"].get(norm, {}).get(key))
+
+
+def distance_cells(method: Method, norm: str) -> Iterator[tuple[str, str]]:
+    """The median and ρ, each with its spread; and how many images of all seeds were fooled."""
+    for key in ("median", "rho"):
+        mean, spread = distance_of(method, norm, key) or (None, None)
+        yield "n/a" if mean is None else f"{mean:.3g}", "" if spread is None else f"± {spread:.2g}"
+    found = [run["deepfool"][norm] for run in method.runs if norm in run["deepfool"]]
+    fooled, failed = (sum(each[key] for each in found) for key in ("fooled", "not_fooled"))
+    yield f"{fooled}/{fooled + failed}" if found else "n/a", ""
 
 
 def distance_note(runs: list[Record]) -> str:
@@ -126,34 +177,47 @@ def distance_note(runs: list[Record]) -> str:
     )
 
 
-def warnings(run: Record) -> list[str]:
-    """What the evaluation and the training watchdog saw."""
-    messages = [finding["message"] for finding in run["findings"]]
+def _warnings(run: Record) -> dict[str, str]:
+    """What the evaluation and the training watchdog saw, by kind."""
+    messages = {finding["kind"]: finding["message"] for finding in run["findings"]}
     history = run.get("history", {})
     if history.get("overfit_epoch"):
-        messages.append(
+        messages["overfitting"] = (
             f"Catastrophic overfitting in epoch {history['overfit_epoch']}; these are the weights "
             f"of epoch {history['kept_epoch']}."
         )
     return messages
 
 
-def seed_spreads(runs: list[Record]) -> Iterator[str]:
-    """A sentence for each variant that ran with several seeds."""
-    variants = defaultdict(list)
-    for run in runs:
-        variants[run["name"]].append(run)
-    for name, group in variants.items():
-        if len(group) > 1:
-            clean, robust = (
-                [run["audited"][kind]["value"] for run in group] for kind in ("clean", "robust")
-            )
-            yield f"{name}, {len(group)} seeds: clean {_spread(clean)}; robust {_spread(robust)}."
+def findings(method: Method) -> Iterator[tuple[str, str]]:
+    """Who each message is about, and the message. Of each kind, the first seed's stands for all."""
+    kinds = defaultdict(list)
+    for run in method.runs:
+        for kind, message in _warnings(run).items():
+            kinds[kind].append((run, message))
+    for (run, message), *others in kinds.values():
+        seed = run["name"] if run["seed"] is None else f"seed {run['seed']}"
+        more = f" and {len(others)} more" * bool(others)
+        yield method.name + f", {seed}{more}" * (len(method.runs) > 1), message
 
 
-def _spread(values: list[float]) -> str:
-    mean, deviation = statistics.mean(values), statistics.stdev(values)
-    return f"{mean:.2%} ± {deviation:.2%} (from {min(values):.2%} to {max(values):.2%})"
+def made_with(method: Method) -> dict[str, str]:
+    """The precision, versions and hardware of a method's runs, as far as they were recorded."""
+
+    def listed(environment: Record) -> str:
+        versions = "defend {defend}, torch {torch}, Python {python}".format(**environment)
+        return f"{environment['hardware']}; {environment['system']}; {versions}"
+
+    facts: dict[str, list[str]] = defaultdict(list)
+    for run in method.runs:
+        if history := run.get("history"):
+            trained = history.get("environment")
+            facts["training precision"].append(history.get("precision", "not recorded"))
+            facts["trained on"].append(listed(trained) if trained else "not recorded")
+        facts["measured on"].append(listed(run["environment"]))
+    if seconds := over_seeds(method, lambda run: run.get("train_seconds")):
+        facts["training time of a run"].append(duration(seconds[0]))
+    return {name: " or ".join(dict.fromkeys(values)) for name, values in facts.items()}
 
 
 def example_rows(run: Record) -> dict[tuple[str, float], list[Record]]:
@@ -163,9 +227,8 @@ def example_rows(run: Record) -> dict[tuple[str, float], list[Record]]:
     return rows
 
 
-def caption(run: Record, example: Record) -> str:
-    names = dict(enumerate(run.get("class_names") or ()))
-    return " → ".join(str(names.get(example[key], example[key])) for key in ("label", "predicted"))
+def class_name(run: Record, index: int) -> str:
+    return str(dict(enumerate(run.get("class_names") or ())).get(index, index))
 
 
 def fooled_within(found: Record) -> tuple[list[float], list[float]]:
@@ -205,11 +268,16 @@ def tally(claims: list[Record]) -> str:
     return f"Of {len(claims)} claims: {counts.replace('differs', 'different')}."
 
 
-def beaten(comparison: Record, index: int) -> str:
-    """The ranks of the runs that this one is significantly more robust than, as in "2, 4–9"."""
-    pairs = (pair["runs"] for pair in comparison["differences"] if pair["significant"])
+def beaten(comparison: Record, rows: Sequence[Method], method: Method) -> str:
+    """The ranks of the rows that `method` is significantly more robust than, as in "2, 4–9".
+
+    With several seeds, each of its own must be significantly ahead of each of the other's.
+    """
+    ahead = {tuple(pair["runs"]) for pair in comparison["differences"] if pair["significant"]}
     spans: list[list[int]] = []
-    for rank in (second + 1 for first, second in pairs if first == index):
+    for rank, other in enumerate(rows, 1):
+        if not ahead.issuperset(product(method.places, other.places)):
+            continue
         if spans and spans[-1][-1] == rank - 1:
             spans[-1][1:] = [rank]
         else:
@@ -225,3 +293,7 @@ def duration(seconds: float) -> str:
 
 def guess(verdict: Record) -> str:
     return f"{verdict['label']}, {verdict['confidence']:.1%}"
+
+
+def shortened(name: str, most: int) -> str:
+    return name if len(name) <= most else f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"

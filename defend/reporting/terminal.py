@@ -10,7 +10,8 @@ from rich.text import Text
 
 from defend.errors import printable
 from defend.reporting import summary
-from defend.reporting.record import Record
+from defend.reporting.methods import Method, rows_of
+from defend.storage.files import Record
 
 _VERDICT_STYLES = dict(zip(summary.VERDICTS, ("green", "bold yellow", "dim"), strict=True))
 
@@ -32,32 +33,35 @@ def _stacked(figure: str, *details: str) -> Text:
     return Text.assemble((figure, "bold"), ("".join(f"\n{d}" for d in details if d), "dim"))
 
 
-def _accuracies(title: str, named: list[tuple[str, Record]], columns: list[str]) -> Table:
+def _named(method: Method) -> Text:
+    return Text.assemble(method.name, (f"\n{summary.seed_count(method)}".rstrip(), "dim"))
+
+
+def _accuracies(title: str, rows: list[Method], columns: list[str]) -> Table:
     table = _table(title, "model", "ε", *columns)
-    for label, run in named:
-        cells = (_stacked(*cell) for cell in summary.accuracy_cells(run, columns))
-        table.add_row(label, summary.budget(run).replace(", ", "\n"), *cells)
+    for method in rows:
+        cells = (_stacked(*cell) for cell in summary.accuracy_cells(method, columns))
+        table.add_row(_named(method), summary.budget(method.first).replace(", ", "\n"), *cells)
     return table
 
 
-def _show_runs(console: Console, runs: list[Record]) -> None:
-    named = list(zip(summary.labels(runs), runs, strict=True))
+def _show_runs(console: Console, runs: list[Record], rows: list[Method]) -> None:
     norms = summary.norms_of(runs)
     measures = [f"{n}\n{m}" for n in norms.values() for m in ("median", "ρ", "fooled")]
     distance = _table("Distance", "model", *measures)
-    for label, run in named:
-        cells = (c for n in norms for c in summary.distance_cells(run["deepfool"].get(n)))
-        distance.add_row(label, *cells)
+    for method in rows:
+        cells = (_stacked(*c) for norm in norms for c in summary.distance_cells(method, norm))
+        distance.add_row(_named(method), *cells)
     console.print("", distance, summary.distance_note(runs), "", sep="\n")
     # A terminal is too narrow for both in one table, as the page has them.
     if further := summary.further_columns(runs):
-        console.print(_accuracies("Accuracy under each part", named, further))
-    main = _accuracies("Accuracy", named, list(summary.ACCURACIES.values()))
+        console.print(_accuracies("Accuracy under each part", rows, further))
+    main = _accuracies("Accuracy", rows, list(summary.ACCURACIES.values()))
     console.print(main, summary.HOW_TO_READ, sep="\n")
-    if sentences := [*summary.seed_spreads(runs), *summary.notes(runs)]:
+    if sentences := [*summary.notes(rows)]:
         console.print("", *sentences, sep="\n")
-    for label, run in named:
-        for message in summary.warnings(run):
+    for method in rows:
+        for label, message in summary.findings(method):
             console.print(Text.assemble((f"\n{label}: ", "bold yellow"), message))
 
 
@@ -74,15 +78,16 @@ def _show_claims(console: Console, claims: list[Record], departures: Sequence[st
 
 def show(results: Record, closing: list[str]) -> None:
     results, closing = printable([results, closing])
-    console, runs = _console(), results["runs"]
-    if runs:
-        _show_runs(console, runs)
+    console, rows = _console(), rows_of(results)
+    if rows:
+        _show_runs(console, results["runs"], rows)
     if results.get("claims"):
         _show_claims(console, results["claims"], results["departures"])
     if "comparison" in results:
         table = _table("Ranking", "model", "rank", "significantly more robust than ranks")
-        for i, label in enumerate(summary.labels(runs)):
-            table.add_row(label, str(i + 1), summary.beaten(results["comparison"], i))
+        for rank, method in enumerate(rows, 1):
+            behind = summary.beaten(results["comparison"], rows, method)
+            table.add_row(method.name, str(rank), behind)
         console.print("", table, results["description"], sep="\n")
     console.print("", *closing, sep="\n", soft_wrap=True)
 

@@ -1,199 +1,169 @@
-"""Weights & Biases runs: the one place that logs. The keys are listed in docs/tracking.md."""
+"""Opening and closing a command's W&B runs, whatever state the service is in."""
 
-import base64
-import io
 import os
 import secrets
-import shlex
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
 import wandb
-from PIL import Image
 
 from defend.backends import ranks
-from defend.reporting import summary
-from defend.reporting.record import Record
-from defend.storage.files import write
-from defend.training.history import Epoch, History
+from defend.errors import command_line
+from defend.reporting.summary import without_folders
+from defend.reporting.tracker import Tracker, harmless
+from defend.storage.files import Record, write
 
-_START_SECONDS, _FINISH_SECONDS = 10, 20
-_HEADLINES = (
-    *(f"{name}_accuracy" for name in summary.ACCURACIES),
-    *("gradient_masking", "n", "train_seconds"),
-)
-_unreachable: set[str] = set()  # services that have failed to answer, so that no run waits again
-
-
-@contextmanager
-def _harmless(outcome: str) -> Iterator[None]:
-    """Whatever goes wrong in W&B, the work goes on."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"W&B failed, so {outcome}: {error}", stacklevel=1)
-
-
-_logs = _harmless("it lacks some of this run")
-
-
-class Tracker:
-    """Logs to one W&B run, or to none. In a `shared` run, the user logs keys of their own too."""
-
-    def __init__(self, run: wandb.Run | None, *, shared: bool = False) -> None:
-        self._run, self._defined = run, set[str]()
-        self._quiet: dict[str, Any] = {} if shared else {"summary": "none"}
-
-    def _point(self, axis: str, position: float, values: dict[str, Any]) -> None:
-        """One point of each of these curves. Without `step=`, so that no order loses any."""
-        assert self._run is not None
-        for key in values.keys() - self._defined:
-            self._run.define_metric(axis, hidden=bool(self._quiet), **self._quiet)
-            self._run.define_metric(key, step_metric=axis, **self._quiet)
-            self._defined.add(key)
-        self._run.log({axis: position, **values})
-
-    @_logs
-    def log_epoch(self, epoch: Epoch) -> None:
-        values = {
-            f"{'validation' if name.endswith('accuracy') else 'train'}/{name}": value
-            for name, value in vars(epoch).items()
-            if name != "epoch" and value is not None
-        }
-        if self._run:
-            self._point("epoch", epoch.epoch, values)
-
-    @_logs
-    def log_history(self, history: History) -> None:
-        """The kept epoch's validation figures, which a sweep may choose on."""
-        kept = vars(history.epochs[history.kept_epoch - 1])
-        values = {
-            f"validation_{k}": v for k, v in kept.items() if "accuracy" in k and v is not None
-        }
-        if self._run:
-            self._run.summary.update(values | {"train_seconds": history.seconds})
-
-    @_logs
-    def log_evaluation(self, record: Record, *, images: bool) -> None:
-        if not self._run:
-            return
-        headlines = {name: record.get(name) for name in _HEADLINES} | {"audit_eps": record["eps"]}
-        headlines["threat"] = summary.budget(record)
-        for group, kind in ("audited", "audited"), ("members", "robust"), ("attacks", "attack"):
-            shares = record[group].items()
-            headlines |= {
-                f"{kind}/{name}_accuracy": share and share["value"] for name, share in shares
-            }
-        for name in ("fgsm", "worst_case"):
-            curve = record[name]
-            for i, eps in enumerate(curve["epsilons"]):
-                point = {f"{name}/{key}": curve[key][i] for key in ("accuracy", "low", "high")}
-                self._point("eps", eps, point)
-        media: dict[str, Any] = {}
-        for norm, found in record["deepfool"].items():
-            headlines |= {
-                f"deepfool/{norm}_{key}": found[key] for key in ("median", "rho", "not_fooled")
-            }
-            distances, shares = summary.fooled_within(found)
-            for i in np.unique(np.linspace(0, len(distances) - 1, 21).astype(int)):
-                self._point("distance", distances[i], {f"deepfool/{norm}_fooled": shares[i]})
-            if distances[1:]:
-                media[f"deepfool/{norm}_histogram"] = wandb.Histogram(distances[1:])
-        self._run.summary.update({k: v for k, v in headlines.items() if v is not None})
-        if images and record["examples"]:
-            media["examples"] = [_image(record, example) for example in record["examples"]]
-        self._run.log(media)
-
-    @_logs
-    def log_claims(self, claims: list[Record]) -> None:
-        columns = ["name", "paper", "measured", "spread", "verdict"]
-        verdicts = [claim["verdict"] for claim in claims]
-        if self._run:
-            rows = [[claim[column] for column in columns] for claim in claims]
-            self._run.log({"claims": wandb.Table(columns, rows)})  # type: ignore[arg-type]
-            self._run.summary.update(
-                {f"claims_{v.replace(' ', '_')}": verdicts.count(v) for v in summary.VERDICTS}
-            )
-
-    @_logs
-    def log_weights(self, path: Path) -> None:
-        if self._run:
-            self._run.log_artifact(path, f"model-{self._run.id}", "model")
-
-
-def _image(record: Record, example: Record) -> wandb.Image:
-    caption = f"{example['attack']}, ε = {example['eps']:.3g}: {summary.caption(record, example)}"
-    return wandb.Image(Image.open(io.BytesIO(base64.b64decode(example["png"]))), caption=caption)
+_START_SECONDS, _FINISH_SECONDS, _WEIGHTS_SECONDS = 10, 20, 1800
+# The client would otherwise send the host's name, paths, the command, packages and git state.
+_PRIVATE: dict[str, Any] = {
+    "host": "",
+    "program": "defend",
+    "console": "off",
+    "save_code": False,
+    "disable_git": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 
 
 def project() -> str:
     return os.environ.get("WANDB_PROJECT", "defend")
 
 
-def _start(out: Path, name: str, config: Record, kind: str) -> wandb.Run:
-    """Online for a user who is logged in and in reach of the service; else offline, unasked."""
-    id_file = out / "wandb" / f"{quote(name, errors='replace')}.id"
-    if not id_file.exists():
-        write(id_file, secrets.token_hex(6))
-    recipe, variant = config.get("recipe"), config["variant"]
-    group = variant if recipe in (None, variant) else f"{recipe}/{variant}"
+def _take_agents_run() -> dict[str, Any] | None:
+    """The run that a sweep agent expects. Left in place, every run would be logged into it."""
+    settings = wandb.setup().settings
+    if not settings.sweep_id:
+        return None
+    taken = {"sweep_id": settings.sweep_id, "run_id": settings.run_id or secrets.token_hex(6)}
+    settings.sweep_id = settings.run_id = None
+    return taken
 
-    def init(**settings: Any) -> wandb.Run:
+
+def _run_files(out: Path) -> set[Path]:
+    return set((out / "wandb").glob("*run-*/*.wandb"))
+
+
+def _synced_mark(run_file: Path) -> Path:
+    """What `wandb sync` leaves beside a run that it has sent, and looks for."""
+    return run_file.with_suffix(".wandb.synced")
+
+
+class Session:
+    """The W&B runs of one command: online while that works, and otherwise offline, unasked.
+
+    Under a sweep agent, a command with one run logs it as the sweep's point. With several, each
+    has a run of its own, and the point gets their means.
+    """
+
+    def __init__(self, out: Path, upload: Collection[str], *, runs: int) -> None:
+        self._out, self._upload, self._reachable, self._agents = out, upload, True, None
+        with harmless("a sweep may lack this point"):
+            self._agents = _take_agents_run() if ranks.rank() == 0 else None
+        self.is_sweep_point = runs == 1 and ranks.from_first(bool, self._agents)
+
+    def _init(self, name: str, config: Record, kind: str, **settings: Any) -> wandb.Run:
+        recipe, variant, folder = config.get("recipe"), config["variant"], self._out.resolve()
         return wandb.init(
             project=project(),
-            dir=out.resolve(),  # W&B's service process may have another working folder
-            id=id_file.read_text(),
+            dir=folder,  # W&B's service process may have another working folder
             name=name,
-            group=group,
+            group=variant if recipe in (None, variant) else f"{recipe}/{variant}",
             job_type=kind,
-            config=config,
+            config=without_folders(config) | {"method": f"{folder.name}/{variant}"},
             reinit="create_new",
             settings=wandb.Settings(
-                silent=True, console="off", finish_timeout=_FINISH_SECONDS, **settings
+                silent=True,
+                resume="allow",  # offline too, or a later sync would start its steps again
+                init_timeout=_START_SECONDS,
+                finish_timeout=_WEIGHTS_SECONDS if "weights" in self._upload else _FINISH_SECONDS,
+                finish_timeout_raises=True,
+                **_PRIVATE | settings,
             ),
         )
 
-    chosen = wandb.setup().settings
-    if chosen.mode in ("offline", "dryrun", "disabled"):
-        return init()
-    if chosen.base_url not in _unreachable:
+    def _start(self, name: str, config: Record, kind: str, ids: list[Record]) -> wandb.Run:
+        """With the first of `ids` that the service takes: it refuses that of a deleted run."""
+        if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+            return self._init(name, config, kind, **ids[0])
+        for which in ids if self._reachable else ():
+            before = _run_files(self._out)
+            try:
+                if not wandb.login(prompt=False, verify=False):
+                    break
+                return self._init(name, config, kind, **which)
+            except wandb.Error as error:
+                wandb.teardown()  # or the failed start would keep its hold on the id
+                _take_agents_run()  # which has read the agent's variables again
+                for empty in _run_files(self._out) - before:
+                    _synced_mark(empty).touch()
+                if which is ids[-1]:
+                    self._reachable = False
+                    warnings.warn(
+                        f"W&B did not start, so logging is offline: {error}", stacklevel=1
+                    )
+        return self._init(name, config, kind, mode="offline", **ids[0])
+
+    def _finish(self, run: wandb.Run, exit_code: int) -> None:
+        file, online = Path(run.settings.sync_file), not (run.offline or run.disabled)
         try:
-            if wandb.login(prompt=False, verify=False):
-                return init(resume="allow", init_timeout=_START_SECONDS)
-        except wandb.Error as error:
-            warnings.warn(f"W&B did not start, so logging is offline: {error}", stacklevel=1)
-            _unreachable.add(chosen.base_url)
-            wandb.teardown()  # or the failed start would keep its hold on the id
-    return init(mode="offline")
+            run.finish(exit_code)
+        except TimeoutError:
+            self._reachable = False
+            raise
+        if online:
+            _synced_mark(file).touch()
 
+    @contextmanager
+    def _opened(self, name: str, config: Record, kind: str, ids: list[Record]) -> Iterator[Any]:
+        run, exit_code = None, 1
+        if ranks.rank() == 0:
+            with harmless("this run is not logged"):
+                run = self._start(name, config, kind, ids)
+        try:
+            yield run
+            exit_code = 0
+        finally:
+            if run:
+                with harmless("its copy of this run may be incomplete"):
+                    self._finish(run, exit_code)
 
-@contextmanager
-def tracked(out: Path, name: str, config: Record, kind: str) -> Iterator[Tracker]:
-    """One W&B run, which goes on under the same id when `out` and `name` are used again."""
-    run, exit_code = None, 1
-    if ranks.rank() == 0:
-        with _harmless("this run is not logged"):
-            run = _start(out, name, config, kind)
-    try:
-        yield Tracker(run)
-        exit_code = 0
-    finally:
-        if run:
-            with _harmless("its copy of this run may be incomplete"):
-                run.finish(exit_code)
+    @contextmanager
+    def run(self, name: str, config: Record, kind: str, *, resume: bool) -> Iterator[Tracker]:
+        """With `resume`, the run that last had this name in this folder goes on."""
+        id_file, earlier = self._out / "wandb" / f"{quote(name, errors='replace')}.id", None
+        if self.is_sweep_point and self._agents:
+            ids, self._agents, self.is_sweep_point = [self._agents], None, False
+        else:
+            with suppress(FileNotFoundError):
+                earlier = id_file.read_text() if resume else None
+            ids = [{"run_id": each} for each in (earlier, secrets.token_hex(6)) if each]
+        with self._opened(name, config, kind, ids) as run:
+            is_new = run is not None and run.id != earlier
+            if is_new:
+                write(id_file, run.id)
+            yield Tracker(run, is_new=is_new, upload=self._upload)
+
+    def report_to_sweep(self, name: str, records: list[Record]) -> None:
+        """Give a sweep's point the means of the command's runs, unless it was the only run."""
+        if self._agents:
+            with self._opened(name, {"variant": name}, "sweep", [self._agents]) as run:
+                Tracker(run).log_means(records)
 
 
 def sync_hint(out: Path) -> list[str]:
-    """How to upload the folder's offline runs, if it has any."""
-    if not any((out / "wandb").glob("offline-run-*")):
+    """How to upload the folder's runs that the service does not have whole, if there are any."""
+    if not (unsent := [file for file in _run_files(out) if not _synced_mark(file).exists()]):
         return []
-    folder = shlex.quote(str(out / "wandb"))
-    return [f"W&B logged offline. To upload: wandb login && wandb sync {folder}/offline-run-*"]
+    flag = ["--include-online"] * any(file.parent.name.startswith("run-") for file in unsent)
+    command = command_line(["wandb", "sync", *flag, str(out / "wandb")])
+    return [f"W&B lacks {len(unsent)} of this folder's logs. After `wandb login`, run: {command}"]
 
 
 def logged_in_entity() -> str | None:

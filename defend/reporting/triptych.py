@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from defend.errors import printable
-from defend.reporting.record import Record
 from defend.reporting.summary import guess
+from defend.storage.files import Record
 
 
 def triptych(original: Tensor, result: Tensor, record: Record) -> bytes:

@@ -14,11 +14,11 @@ from defend.errors import DefendError, require, unknown
 from defend.models import factories
 from defend.models.blueprint import Blueprint
 from defend.storage.card import CARD, Card
-from defend.storage.files import read_header, read_json, write_tensors
-from defend.storage.folder import EVALUATION, MANIFEST
+from defend.storage.files import read_header, read_json
+from defend.storage.layout import EVALUATION, MANIFEST, MODEL
+from defend.storage.tensors import write_tensors
 from defend.storage.weights import put, read_weights
 
-FILE_NAME = "model.safetensors"
 Channels = float | Sequence[float] | None
 
 
@@ -35,11 +35,11 @@ def is_code(source: str | Path) -> bool:
 def locate_all(source: str | Path) -> list[Path]:
     """The files that a folder, a file name or a shipped name stands for, in that order."""
     shipped, path = catalog.checkpoints(), Path(source).expanduser()
-    found = sorted([*path.glob(FILE_NAME), *path.glob(f"*/{FILE_NAME}")]) if path.is_dir() else []
+    found = sorted([*path.glob(MODEL), *path.glob(f"*/{MODEL}")]) if path.is_dir() else []
     if source in shipped and not (found or path.is_file() or (path / MANIFEST).exists()):
         return [shipped[str(source)]]
     if path.is_dir():
-        require(found, f"{path} holds no {FILE_NAME}. If its training stopped early, run it again.")
+        require(found, f"{path} holds no {MODEL}. If its training stopped early, run it again.")
         return found
     if not path.exists():
         if path.name == str(source) and not path.suffix:

@@ -1,4 +1,4 @@
-"""Atomic writes, and safetensors files with a numbered JSON header."""
+"""Atomic writes, and JSON with a format number. Nothing here imports torch."""
 
 import json
 import os
@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
-import torch
-from torch import Tensor
 
 from defend.errors import require, unreadable
 
@@ -42,16 +39,6 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
     write(path, as_json(record))
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    # Copies, because safetensors refuses tied or strided weights.
-    copies = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-    metadata = {"defend": json.dumps({"format": FORMAT, **header})}
-    write(path, safetensors.torch.save(copies, metadata))
-
-
 def _parse(path: Path, text: str | bytes, upgrade: Upgrade) -> Record:
     try:
         record: dict[str, Any] = json.loads(text)
@@ -71,20 +58,15 @@ def read_json(path: Path, upgrade: Upgrade = dict) -> Record:
     return _parse(path, path.read_bytes(), upgrade)
 
 
-def _open(path: Path) -> Any:
+def open_tensors(path: Path, framework: str) -> Any:
     try:
-        return safetensors.safe_open(path, "pt")
+        return safetensors.safe_open(path, framework)
     except safetensors.SafetensorError as error:
         raise unreadable(path, "a safetensors file") from error
 
 
 def read_header(path: Path, upgrade: Upgrade = dict) -> Record | None:
-    """None unless defend wrote the file."""
-    with _open(path) as file:
+    """The JSON header of a safetensors file; None unless defend wrote the file."""
+    with open_tensors(path, "numpy") as file:
         header = (file.metadata() or {}).get("defend")
     return None if header is None else _parse(path, header, upgrade)
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    with _open(path) as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118

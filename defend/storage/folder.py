@@ -15,10 +15,9 @@ from defend.plugins import file_digest
 from defend.storage import migrations
 from defend.storage.files import read_json, write, write_json
 from defend.storage.identity import UNRECORDED, Facts, Identity, digest
+from defend.storage.layout import DEFAULT_ROOT, LOCK, MANIFEST, RESULTS, WRITTEN
 
-RESULTS, REPORT, MANIFEST = "results.json", "report.html", "experiment.json"
-EVALUATION = "evaluation.json"  # in each run's folder
-_WRITTEN = "written"  # the manifest's digests of each file that `publish` wrote
+_LOCK_SECONDS = 0.5  # `in_use` holds the lock for a moment
 Parts = Mapping[str, Identity]  # an experiment's jobs by label, or else one part
 
 
@@ -29,7 +28,7 @@ def _manifest(folder: Path) -> Facts:
 
 def _difference(manifest: Facts, parts: Parts) -> str | None:
     """Further parts may join an experiment, but none may change or leave."""
-    for name in sorted(manifest.keys() - {_WRITTEN}):
+    for name in sorted(manifest.keys() - {WRITTEN}):
         if name not in parts:
             return f"it has {name}, which this one lacks"
         if difference := parts[name].difference(manifest[name]):
@@ -40,12 +39,12 @@ def _difference(manifest: Facts, parts: Parts) -> str | None:
 def default_folder(name: str, parts: Parts) -> Path:
     """The same experiment always gets the same folder, and another never does."""
     stem = re.sub(r"[^\w.+-]", "_", name)
-    for folder in sorted(Path("runs").glob(f"{glob.escape(stem)}-{'?' * 8}")):
+    for folder in sorted(DEFAULT_ROOT.glob(f"{glob.escape(stem)}-{'?' * 8}")):
         with suppress(DefendError, OSError):  # a damaged neighbour is not this experiment
             manifest = _manifest(folder)
             if manifest.keys() >= parts.keys() and not _difference(manifest, parts):
                 return folder
-    return Path("runs") / f"{stem}-{digest({k: v.facts for k, v in parts.items()})[:8]}"
+    return DEFAULT_ROOT / f"{stem}-{digest({k: v.facts for k, v in parts.items()})[:8]}"
 
 
 def _check_replaceable(folder: Path, names: Collection[str], written: Facts) -> None:
@@ -61,7 +60,7 @@ def _check_replaceable(folder: Path, names: Collection[str], written: Facts) -> 
 def _take(folder: Path, parts: Parts, files: Collection[str], held: ExitStack) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held.enter_context(filelock.FileLock(folder / ".lock").acquire(blocking=False))
+        held.enter_context(filelock.FileLock(folder / LOCK).acquire(_LOCK_SECONDS))
     except filelock.Timeout as error:
         raise DefendError(
             f"Another process is using {folder}. Wait, or choose another --out."
@@ -71,13 +70,13 @@ def _take(folder: Path, parts: Parts, files: Collection[str], held: ExitStack) -
     require(
         not difference, f"{folder} holds another experiment: {difference}. Choose another --out."
     )
-    written = manifest.get(_WRITTEN, {})
+    written = manifest.get(WRITTEN, {})
     if written == UNRECORDED:
         own = [name for name in files if (folder / name).is_file() and (folder / RESULTS).exists()]
         written = {name: [file_digest(folder / name)] for name in own}
     _check_replaceable(folder, [*files, *(parts.keys() - manifest.keys())], written)
     facts = {name: identity.facts for name, identity in parts.items()}
-    write_json(folder / MANIFEST, facts | {_WRITTEN: written})
+    write_json(folder / MANIFEST, facts | {WRITTEN: written})
 
 
 @contextmanager
@@ -91,7 +90,7 @@ def claim(folder: Path, parts: Parts, files: Collection[str]) -> Iterator[None]:
 def publish(folder: Path, files: Mapping[str, bytes | str]) -> None:
     """Write files into a claimed folder. Only files that were written this way are replaced."""
     manifest = _manifest(folder)
-    written = manifest[_WRITTEN]
+    written = manifest[WRITTEN]
     _check_replaceable(folder, files, written)
     contents = {n: c.encode() if isinstance(c, str) else c for n, c in files.items()}
     # The old and the new digest are both noted first, so a crash leaves no file unaccounted for.

@@ -16,7 +16,6 @@ from defend.models import stock
 from defend.models.blueprint import Blueprint
 from defend.storage.card import Card, card_on
 from defend.storage.checkpoint import (
-    FILE_NAME,
     Channels,
     card_in,
     channels,
@@ -27,6 +26,7 @@ from defend.storage.checkpoint import (
     timm_card,
 )
 from defend.storage.identity import layers_digest, weights_digest
+from defend.storage.layout import MODEL
 from defend.storage.weights import read_weights
 
 
@@ -151,7 +151,7 @@ def save_model(model: nn.Module, path: str | Path) -> None:
     layers. Any other needs its class: `load(Net(), weights=path)`.
     """
     path = Path(path).expanduser()
-    path = path if path.suffix else path / FILE_NAME
+    path = path if path.suffix else path / MODEL
     require(
         path.suffix == ".safetensors", f"A checkpoint's name ends in .safetensors, unlike {path}."
     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.errors import DefendError, require, unreadable
-from defend.storage.files import read_tensors
+from defend.storage.tensors import read_tensors
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to each name

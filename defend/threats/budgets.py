@@ -93,14 +93,3 @@ def widest(budgets: Iterable[Budget]) -> Threat:
     )
     largest = {ball.name: ball.eps for ball in balls}
     return as_threat({name: largest[name] for name in NORMS if name in largest})
-
-
-def described(spec: Any) -> str:
-    """A stored budget in words: "0.3", "L2 2" or "L∞ 0.3, L2 2"."""
-
-    def size(eps: Any) -> str:
-        return f"{eps:.4g}" if isinstance(eps, int | float) else f"up to {Linf(eps).size:.4g}"
-
-    if not isinstance(spec, Mapping):
-        return size(spec)
-    return ", ".join(f"{NORMS[name].symbol} {size(eps)}" for name, eps in spec.items())

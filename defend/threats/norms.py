@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from defend.threats.names import SYMBOLS
 from defend.threats.rows import extent, largest, per_image, plain, rescaled, uniform
 from defend.threats.solvers import filled, grown, shrunk
 from defend.threats.threat import Ball, Generator
@@ -34,7 +35,8 @@ class Linf(Ball):
     With several, `size` is the largest, and the other features count in proportion.
     """
 
-    name, symbol, refine, is_box = "linf", "L∞", 8, True
+    name, refine, is_box = "linf", 8, True
+    symbol = SYMBOLS[name]
     plan, reach = "box", 1.0
 
     @property
@@ -91,7 +93,8 @@ class Linf(Ball):
 class L2(Ball):
     """The change has a Euclidean length of at most `eps`."""
 
-    name, symbol, refine = "l2", "L2", 30
+    name, refine = "l2", 30
+    symbol = SYMBOLS[name]
     plan, reach = "round", 2.0
 
     def length(self, v: Tensor) -> Tensor:
@@ -146,7 +149,8 @@ class L2(Ball):
 class L1(Ball):
     """The changes to all features add up to at most `eps`."""
 
-    name, symbol, refine = "l1", "L1", 30
+    name, refine = "l1", 30
+    symbol = SYMBOLS[name]
     plan, reach, stride = "sparse", 2.0, 1.0
 
     def length(self, v: Tensor) -> Tensor:

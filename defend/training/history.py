@@ -41,6 +41,8 @@ class History:
     epochs: tuple[Epoch, ...]
     kept_epoch: int
     overfit_epoch: int | None
+    precision: str  # the number format of the forward and backward passes
+    environment: dict[str, str]  # versions and hardware
 
     @property
     def seconds(self) -> float:

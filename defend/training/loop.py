@@ -15,6 +15,7 @@ from defend.backends import ranks
 from defend.backends.backend import Backend
 from defend.backends.modules import learning, lent, placement
 from defend.backends.progress import progress_bar
+from defend.backends.tuning import precision_of
 from defend.data.examples import Data, Examples, examples
 from defend.data.held import Batch
 from defend.data.loaders import joined
@@ -71,7 +72,10 @@ class _Loop:
         self.threat, self.probed = objective.threat(), objective.threat(extras.probe_eps)
         self.path = None if extras.resume is None else Path(extras.resume)
         self.backend = Backend(placement(model, data.sample)[0])
-        self.net = for_training(model, data.sample, self.threat.box)
+        self.net = for_training(model, data.sample, self.threat.box, plan.precision)
+        self.precision = precision_of(
+            self.net.model, data.sample.to(*placement(model, data.sample))
+        )
         for part in filter(None, (data, validation)):
             check_classes(part.labels, self.net.habits.classes)
         self.state = State(model, Updater(model, plan), Average(model, plan.average), self.backend)
@@ -200,7 +204,8 @@ class _Loop:
             share_buffers(self.model)
         self.model.zero_grad()
         kept = state.best_epoch or len(state.epochs)
-        return History(tuple(state.epochs), kept, watchdog.overfit_epoch(state.epochs))
+        overfit = watchdog.overfit_epoch(state.epochs)
+        return History(tuple(state.epochs), kept, overfit, self.precision, self.backend.environment)
 
     def _warn_of_overfitting(self, epoch: Epoch) -> None:
         if watchdog.overfit_epoch(self.state.epochs) == epoch.epoch and ranks.rank() == 0:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from defend.backends.precision import Precision
 from defend.errors import require, unknown
 from defend.plugins import is_plugin
 
@@ -43,6 +44,7 @@ class Settings:
     l1_decay: float = 0.0
     select: Metric | None = None
     patience: int | None = None
+    precision: Precision = "auto"
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", *["patience"] * (self.patience is not None)):
@@ -62,6 +64,8 @@ class Settings:
             vars(self)["select"] = "robust_accuracy"
         if self.select is not None and self.select not in get_args(Metric):
             raise unknown("metric to select on", self.select, get_args(Metric))
+        if self.precision not in get_args(Precision):
+            raise unknown("precision", self.precision, get_args(Precision))
         for name in ("learning_rate", "muon_rate", "weight_decay", "l1_decay"):
             require(0 <= getattr(self, name) < math.inf, f"{name} must be finite and at least 0.")
         for name in ("max_grad_norm", "max_weight_norm"):

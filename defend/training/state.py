@@ -12,8 +12,9 @@ from defend.backends import ranks
 from defend.backends.backend import Backend
 from defend.errors import DefendError
 from defend.storage import migrations
-from defend.storage.files import read_header, read_tensors, write_tensors
+from defend.storage.files import read_header
 from defend.storage.identity import Identity
+from defend.storage.tensors import read_tensors, write_tensors
 from defend.training.averaging import Average
 from defend.training.history import Epoch
 from defend.training.updates import Updater
