@@ -20,7 +20,7 @@ from defend.data.reading import Framing
 from defend.data.shapes import reshaped
 from defend.data.tensors import as_labels, check_classes
 from defend.errors import require
-from defend.models.architectures import Shape
+from defend.models.shapes import Shape
 from defend.plugins import file_digest
 from defend.reporting import terminal
 from defend.reporting.record import png

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from defend.errors import DefendError
-from defend.models.architectures import Shape
+from defend.models.shapes import Shape
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

@@ -12,7 +12,7 @@ from defend.data.held import Held
 from defend.data.reading import SPLIT_WORDS, Array, Raw, Reading
 from defend.data.shapes import reshaped
 from defend.errors import DefendError, require, unknown
-from defend.models.architectures import Shape
+from defend.models.shapes import Shape
 
 
 def _is_table(path: Path) -> bool:

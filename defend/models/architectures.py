@@ -5,30 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
-import numpy as np
 from torch import nn
 
 from defend.errors import require
+from defend.models.convnet import convnet
 from defend.models.layers import Maxout, Normalize, Threshold, TrainingOnly
-
-Shape = tuple[int, ...]
-
-
-def _width(model: nn.Sequential, shape: Shape) -> int:
-    """How many values `model` gives for one input. Running it on `meta` costs a second."""
-    channels, *sides = shape
-    for layer in model:
-        if isinstance(layer, nn.Conv2d | nn.MaxPool2d):
-            size, stride, pad = (
-                np.max(n) for n in (layer.kernel_size, layer.stride, layer.padding)
-            )
-            sides = [int(side + 2 * pad - size) // int(stride) + 1 for side in sides]
-            channels = getattr(layer, "out_channels", channels)
-            require(
-                len(sides) == 2 and min(sides) > 0,
-                f"This model's convolutions need larger images (C, H, W), not inputs of {shape}.",
-            )
-    return math.prod([channels, *sides])
+from defend.models.shapes import Shape, width_of
 
 
 def _network(
@@ -51,7 +33,7 @@ def _network(
         model.append(convolution(before, after))
         model.extend([nn.BatchNorm2d(after)] * batch_norm + [nn.ReLU()] * relu)
         model.extend([nn.MaxPool2d(2)] * pool)
-    widths = [_width(model, shape), *hidden]
+    widths = [width_of(model, shape), *hidden]
     model.append(nn.Flatten())
     for before, after in pairwise(widths):
         model.extend(
@@ -118,7 +100,7 @@ def stacked(
     for before, after in pairwise(channels):
         model.extend([nn.Conv2d(before, after, 3), nn.ReLU()])
     model.append(nn.MaxPool2d(2))
-    return model.extend(mlp((_width(model, shape),), classes, hidden=hidden))
+    return model.extend(mlp((width_of(model, shape),), classes, hidden=hidden))
 
 
 def logistic(shape: Shape, classes: int) -> nn.Sequential:
@@ -147,7 +129,7 @@ def trades(shape: Shape, classes: int) -> nn.Sequential:
     for before, after in pairwise((shape[0], 32, 64)):
         model.extend([nn.Conv2d(before, after, 3), nn.ReLU(), nn.Conv2d(after, after, 3)])
         model.extend([nn.ReLU(), nn.MaxPool2d(2)])
-    head = mlp((_width(model, shape),), classes, hidden=(200, 200))
+    head = mlp((width_of(model, shape),), classes, hidden=(200, 200))
     model.extend(head.insert(3, nn.Dropout(0.5)))
     for layer in model:
         if isinstance(layer, nn.Conv2d) and layer.bias is not None:
@@ -168,12 +150,12 @@ def tutorial(shape: Shape, classes: int, *, newer: bool = False) -> nn.Sequentia
         # The older one was trained on normalised pixels, and then attacked on raw ones.
         model = nn.Sequential(TrainingOnly(normalize), nn.Conv2d(shape[0], 10, 5), nn.MaxPool2d(2))
         model.extend([nn.ReLU(), nn.Conv2d(10, 20, 5), nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU()])
-    head = mlp((_width(model, shape),), classes, hidden=(128 if newer else 50,))
+    head = mlp((width_of(model, shape),), classes, hidden=(128 if newer else 50,))
     return model.extend(head.insert(3, nn.Dropout(0.5))).append(nn.LogSoftmax(1))
 
 
 ARCHITECTURES: dict[str, Callable[..., nn.Sequential]] = {
     build.__name__: build
-    for build in (mlp, logistic, maxout, lenet, stacked, strided, madry, trades, tutorial)
+    for build in (mlp, logistic, maxout, lenet, stacked, strided, convnet, madry, trades, tutorial)
 }
 ON_IMAGES = ARCHITECTURES.keys() - {"mlp", "logistic", "maxout"}

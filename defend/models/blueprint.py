@@ -8,8 +8,9 @@ from torch import nn
 from defend import plugins
 from defend.errors import DefendError, look_up
 from defend.models import factories, stock
-from defend.models.architectures import ARCHITECTURES, Shape
+from defend.models.architectures import ARCHITECTURES
 from defend.models.layers import Normalize
+from defend.models.shapes import Shape
 
 
 @dataclass(frozen=True)

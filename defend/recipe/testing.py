@@ -16,8 +16,8 @@ from defend.data.shapes import reshaped
 from defend.data.sources import data_name, has_split, read_data
 from defend.data.tensors import check_classes
 from defend.errors import DefendError, require
-from defend.models.architectures import Shape
 from defend.models.blueprint import Blueprint
+from defend.models.shapes import Shape
 from defend.storage.card import Card, card_on
 from defend.targets.adapter import probe
 from defend.targets.shapes import shape_for

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from defend.data.shapes import reshaped
 from defend.errors import DefendError
-from defend.models.architectures import Shape
+from defend.models.shapes import Shape
 from defend.targets.adapter import probe
 
 

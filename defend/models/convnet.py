@@ -1,0 +1,60 @@
+"""A convolutional network that is described layer by layer."""
+
+from typing import Literal, Required
+
+import pydantic
+from torch import nn
+from typing_extensions import TypedDict
+
+from defend.errors import require
+from defend.models.layers import Threshold
+from defend.models.shapes import Shape, width_of
+
+_ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+_POOLS = {"max": nn.MaxPool2d, "average": nn.AvgPool2d}
+
+
+@pydantic.with_config(extra="forbid")
+class Convolution(TypedDict, total=False):
+    channels: Required[pydantic.PositiveInt]
+    kernel: pydantic.PositiveInt  # 3
+    stride: pydantic.PositiveInt  # 1
+    padding: pydantic.NonNegativeInt  # 0
+    pool: Literal["max", "average"]  # over 2×2, after the activation
+
+
+_SMALL: tuple[Convolution, ...] = (
+    {"channels": 16, "kernel": 5, "stride": 2, "padding": 2},
+    {"channels": 32, "pool": "average"},
+    {"channels": 64},
+)
+
+
+def convnet(
+    shape: Shape,
+    classes: int,
+    *,
+    convolutions: tuple[Convolution, ...] = _SMALL,
+    hidden: tuple[int, ...] = (128,),
+    activation: Literal["relu", "silu"] = "silu",
+    threshold: bool = False,
+    batch_norm: bool = False,
+) -> nn.Sequential:
+    """Smooth by default, so that one gradient says more about the whole of an image's ball."""
+    require(min(hidden, default=1) >= 1, "Every layer needs a width of at least 1.")
+    model, before, bend = (
+        nn.Sequential(*[Threshold()] * threshold),
+        shape[0],
+        _ACTIVATIONS[activation],
+    )
+    for layer in convolutions:
+        sizes = layer.get("kernel", 3), layer.get("stride", 1), layer.get("padding", 0)
+        model.append(nn.Conv2d(before, before := layer["channels"], *sizes))
+        model.extend([nn.BatchNorm2d(before)] * batch_norm + [bend()])
+        model.extend([_POOLS[layer["pool"]](2)] if "pool" in layer else [])
+    before = width_of(model, shape)
+    model.append(nn.Flatten())
+    for width in hidden:
+        model.extend([nn.Linear(before, before := width)] + [nn.BatchNorm1d(width)] * batch_norm)
+        model.append(bend())
+    return model.append(nn.Linear(before, classes))
