@@ -6,11 +6,11 @@ from defend.attacks.gradient import fgsm, iterated_fgsm, pgd
 from defend.audit.statistics import Accuracy, Curve
 from defend.audit.sweep import fgsm_sweep
 from defend.backends.ranks import distributed
+from defend.claims.measures import Subject
 from defend.commands.python import compare, evaluate, fit
 from defend.commands.results import Comparison, Report
 from defend.errors import DefendError, TrainingError
 from defend.models.layers import Normalize, Threshold
-from defend.papers.measures import Subject
 from defend.recipe.testing import load_data
 from defend.storage.loading import load
 from defend.storage.loading import save_model as save

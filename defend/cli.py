@@ -188,6 +188,10 @@ def reproduce(
     paper: Annotated[str, Argument(help="A paper from `defend list`, or a TOML file.")],
     overrides: Overrides = None,
     only: Annotated[str, Option(help="Train only these variants, separated by commas.")] = "",
+    short: Annotated[
+        bool, Option("--short", help="Train the shortened form of each variant that has one.")
+    ] = False,
+    weights: Annotated[str | None, Option(help="Train nothing: judge these weights.")] = None,
     plan: Annotated[
         bool, Option("--plan", help="Train nothing: say what is left, and judge what is finished.")
     ] = False,
@@ -202,8 +206,10 @@ def reproduce(
         from defend.recipe.recipe import read_recipe
 
         recipe = read_recipe(paper, overrides or (), catalog.papers())
+        recipe = recipe.on_weights(weights, _listed(only)) if weights else recipe
+        jobs = recipe.part(_listed(only), short=short)
         with distributed(device):
-            reproduce(recipe, context.obj, _listed(only), plan, out, device, _uploads(upload))
+            reproduce(recipe, jobs, context.obj, plan, out, device, _uploads(upload))
 
 
 @app.command()
@@ -297,6 +303,9 @@ def dashboard(
 @app.command("list")
 def list_shipped() -> None:
     """Show the recipes, papers and models that ship with defend."""
+    from defend.reporting.summary import tally
+    from defend.storage.files import read_json
+
     groups = {
         "Recipes (defend train": catalog.recipes(),
         "Papers (defend reproduce": catalog.papers(),
@@ -304,7 +313,9 @@ def list_shipped() -> None:
     for title, recipes in groups.items():
         print(f"{title} NAME)")
         for name, path in recipes.items():
-            print(f"  {name:12}{tomllib.loads(path.read_text(encoding='utf-8'))['description']}")
+            print(f"  {name:16}{tomllib.loads(path.read_text(encoding='utf-8'))['description']}")
+            if (judged := path.with_suffix(".json")).exists():
+                print(f"  {'':16}{tally(read_json(judged)['claims'])}")
         print()
     print("Models (defend evaluate NAME), each trained by the recipe of that name")
     print(f"  {', '.join(catalog.checkpoints())}")

@@ -13,10 +13,11 @@ from defend.commands import compare
 from defend.reporting.record import with_verdicts
 
 
+@pytest.mark.drawn
 def test_stored_figures_are_reused_and_seeds_are_grouped(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(compare.Measurement, "take", None)
     shown = invoke("compare", finished[0], finished[0] / "fgsm-seed0", "--out", tmp_path).output
-    assert "plain, 2 seeds" in shown
+    assert "2 seeds" in shown
     assert len(results(tmp_path)["runs"]) == 3
     assert (tmp_path / "figures/transfer.svg").exists()
 

@@ -63,7 +63,7 @@ def test_from_an_idea_to_a_comparison(tmp_path, monkeypatch):
     shown = invoke(*shlex.split(blocks(page, "sh"))[1:]).output
     runs = results(tmp_path / "runs/study")["runs"]
     assert len({(run["variant"], run["eps"], run["seed"]) for run in runs}) == len(runs) == 18
-    assert "mine-eps_0.1, 3 seeds" in shown
+    assert shown.count("3 seeds") >= 6
     for run in runs:
         assert 0.3 < run["robust_accuracy"] <= run["attacks"]["borrowed_strokes"]["value"]
     exec(code[cut:], {})

@@ -82,7 +82,7 @@ def test_other_files_under_a_built_in_name_are_another_experiment(monkeypatch):
 def test_other_ways_of_measuring_do_not_train_again(tiny, monkeypatch):
     command = ["train", "natural", *SMALL, f"data={tiny}"]
     invoke(*command)
-    (folder,) = Path("runs").iterdir()
+    (folder,) = Path("runs").glob("*-*")
     first = run_of(folder)
     monkeypatch.setattr(train, "train", None)
     invoke(*command, "evaluate.eps=0.01", "evaluate.n=3")
@@ -307,4 +307,4 @@ def test_control_characters_stay_text_on_a_windows_console(tiny):
     assert r"a\x1b[31m\x07b" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     figures = list(Path("runs").glob("*/figures/*.svg"))
-    assert len([xml.dom.minidom.parse(str(figure)) for figure in figures]) == 4
+    assert len([xml.dom.minidom.parse(str(figure)) for figure in figures]) == 5

@@ -69,7 +69,7 @@ def test_bfloat16_is_for_training_and_only_where_the_model_allows(cnn, digits, m
     monkeypatch.setattr(backend, "has_fast_bfloat16", lambda: True)
     x = digits[0][:4]
     assert not tune(cnn, x).reduced
-    tuned = tune(cnn, x, training=True)
+    tuned = tune(cnn, x, training="auto")
     assert tuned.reduced
     (_, ours), (_, plain) = outputs_and_gradients(tuned, x), outputs_and_gradients(cnn, x)
     for a, b in zip(ours, plain, strict=True):
@@ -79,4 +79,4 @@ def test_bfloat16_is_for_training_and_only_where_the_model_allows(cnn, digits, m
         z.detach().numpy()
         return z
 
-    assert not tune(Wrapped(cnn, after=float32_only), x, training=True).reduced
+    assert not tune(Wrapped(cnn, after=float32_only), x, training="auto").reduced

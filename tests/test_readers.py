@@ -147,7 +147,7 @@ def test_named_classes_need_their_order_when_some_are_missing(digits):
     names = ",".join(f"class{i}" for i in range(10))
     invoke("evaluate", "natural", "--data", "test", "--class-names", names, "--out", "out")
     assert results(Path("out"))["runs"][0]["clean_accuracy"] == 1
-    assert "class1 → class" in Path("out/report.html").read_text(encoding="utf-8")
+    assert results(Path("out"))["runs"][0]["class_names"] == names.split(",")
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,28 @@
 import html
+import json
 import math
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from commands import Logged, invoke, results
 from models import Wrapped
+from safetensors.torch import save_file
 from torch import nn
 
 import defend
 from defend import catalog
+from defend.claims import measures as published
 from defend.commands import train as experiment
-from defend.models.architectures import maxout
+from defend.models.architectures import maxout, trades
 from defend.models.layers import Maxout
-from defend.papers import measures as published
-from defend.papers.claims import Claim
+from defend.papers import wong
+from defend.papers.goodfellow.measures import rubbish
+from defend.papers.goodfellow.models import RBF, rbf_error
 from defend.recipe.recipe import read_recipe
+from defend.storage.matching import matched
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -39,28 +47,107 @@ def test_linearity_reproduces_in_parts(tmp_path, monkeypatch):
     assert "6 reproduced" in invoke(*command).output
     claims = results(tmp_path)["claims"]
     assert claims[2]["values"] == pytest.approx([1, 1], abs=1e-12)
-    assert claims[3]["spread"] > 0
+    assert (
+        claims[3]["measured"] == pytest.approx(10) != claims[3]["beside"]["at the trained weights"]
+    )
     page = html.unescape((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert all(claim["name"] in page for claim in claims)
     assert Logged(tmp_path, "claims").summary["claims_reproduced"] == 6
 
 
 @pytest.mark.parametrize(
-    ("paper", "only", "judged"),
+    ("paper", "arguments", "left"),
     [
-        ("goodfellow", "logistic,maxout,adversarial,sign-noise", 15),
-        ("deepfool", "fc-deepfool,fc-fgsm", 8),
-        ("tutorial", "", 14),
-        ("wong", "", 3),
-        ("madry", "", 5),
-        ("trades", "", 3),
+        ("deepfool", ["--only", "fc-deepfool,fc-fgsm"], 10),
+        ("tutorial", [], 0),
+        ("wong", [], 0),
+        ("madry", ["--short"], 0),
+        ("trades", ["--short"], 0),
     ],
 )
-def test_each_paper_runs(paper, only, judged, tiny, tmp_path):
+def test_each_paper_runs(paper, arguments, left, tiny, tmp_path):
     small = [f"data={tiny}", "data.validation=70" if paper in ("madry", "trades") else "seeds=[0]"]
-    invoke("reproduce", paper, *QUICK, *small, "--only", only, "--out", tmp_path)
-    assert sum(verdict != "not run" for verdict in verdicts(tmp_path).values()) == judged
+    invoke("reproduce", paper, *QUICK, *small, *arguments, "--out", tmp_path)
+    assert list(verdicts(tmp_path).values()).count("not run") == left
     assert "Overridden" in results(tmp_path)["departures"][-1]
+    if "--short" in arguments:
+        assert [run["name"] for run in results(tmp_path)["runs"]] == ["short"]
+        assert {claim["shortened"] for claim in results(tmp_path)["claims"]} == {1 / 100}
+
+
+def test_all_of_goodfellows_paper_runs(tiny, tmp_path):
+    narrow = tmp_path / "narrow.toml"
+    text = catalog.papers()["goodfellow"].read_text(encoding="utf-8")
+    text = text.replace('name = "maxout"\n', 'name = "maxout"\nunits = 8\n', 1)
+    text = text.replace("units = 1600", "units = 9").replace(
+        '\nmodel = "defend', '\nmodel.name = "defend'
+    )
+    narrow.write_text(text.replace(':Ensemble"', ':Ensemble"\nmodel.count = 2'), encoding="utf-8")
+    out = tmp_path / "out"
+    shown = invoke("reproduce", narrow, *QUICK, f"data={tiny}", "--short", "--out", out).output
+    assert "not run" not in verdicts(out).values()
+    assert "shortened to 0.4%" in shown
+    assert all((out / f"figures/paper-{number}.pdf").exists() for number in (2, 3, 4))
+    assert "Figure 3." in (out / "report.html").read_text(encoding="utf-8")
+    assert json.loads((out / "claims.json").read_bytes())["claims"] == results(out)["claims"]
+
+
+def test_given_weights_are_judged_whatever_their_names(tiny, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(experiment, "train", None)
+    model = trades((1, 28, 28), 10).eval()
+    nn.init.normal_(model[-1].weight)
+    names = {
+        key: f"{'features' if int(key.split('.')[0]) < 9 else 'classifier'}.layer{key}"
+        for key in model.state_dict()
+    }
+    save_file(
+        {names[key]: value for key, value in model.state_dict().items()}, tmp_path / "w.safetensors"
+    )
+    given = ["--weights", tmp_path / "w.safetensors", f"data={tiny}", *QUICK[2:]]
+    invoke("reproduce", "trades", *given, "--out", tmp_path / "out")
+    clean = results(tmp_path / "out")["claims"][0]
+    assert clean["measured"] == (model(digits[0]).argmax(1) == digits[1]).double().mean().item()
+    assert (clean["verdict"], clean["shortened"]) == ("differs", None)
+    assert defend.load(tmp_path / "out")(digits[0]).equal(model(digits[0]))
+    with pytest.raises(defend.DefendError, match="do not fit"):
+        invoke("reproduce", "madry", *given, "data.validation=0")
+    with pytest.raises(defend.DefendError, match="which these weights are"):
+        invoke("reproduce", "tutorial", *given)
+
+
+def test_layers_of_one_shape_need_an_order():
+    wanted = {"0.weight": torch.zeros(2, 2), "2.weight": torch.zeros(2, 2)}
+    first, second = torch.randn(2, 2, 2)
+    numbered = matched({"fc10.weight": second, "fc9.weight": first}, wanted, Path("w.safetensors"))
+    named = {"z.weight": first, "a.weight": second}
+    for found in (numbered, matched(named, wanted, Path("w.pt"))):
+        assert found["0.weight"] is first and found["2.weight"] is second
+    with pytest.raises(defend.DefendError, match="nothing shows their order"):
+        matched(named, wanted, Path("w.safetensors"))
+
+
+def test_wongs_procedure_is_ours_until_float32_saturates(cnn, digits):
+    def loss(objective, model):
+        torch.manual_seed(0)
+        return objective(model, *digits).item()
+
+    ours, theirs = defend.RandomFGSM(0.3), partial(wong.procedure, threat=defend.Linf(0.3))
+    assert loss(theirs, cnn) == pytest.approx(loss(ours, cnn), rel=1e-3)
+    confident = Wrapped(cnn, after=lambda z: 1e3 * z)
+    assert loss(theirs, confident) < 0.5 * loss(ours, confident)
+
+
+def test_the_rbf_network_and_rubbish_follow_their_definitions(digits):
+    model, x = RBF(), digits[0][:3]
+    assert model(x)[:, 0].tolist() == pytest.approx(
+        (-math.exp(-4) * x.square().sum((1, 2, 3))).tolist()
+    )
+    p, y = torch.rand(3, 10), digits[1][:3]
+    expected = F.binary_cross_entropy(p, F.one_hot(y, 10).float(), reduction="none").sum(1)
+    torch.testing.assert_close(rbf_error(p.log(), y), expected)
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(784, 1, bias=False))
+    subject = defend.Subject(linear, linear, *digits, x[0], 0)
+    assert rubbish(subject, probabilities="sigmoid").float().mean() == pytest.approx(0.5, abs=0.02)
 
 
 def test_the_recipes_have_the_papers_schedules():
@@ -82,26 +169,10 @@ def test_the_recipes_have_the_papers_schedules():
     assert rates == pytest.approx([1e-2, 1e-3, 1e-4, 1e-5])
 
 
-@pytest.mark.parametrize(
-    ("rule", "values", "verdict"),
-    [
-        ({"tolerance": 0.1}, [0.3, 0.6], "reproduced"),
-        ({"tolerance": 0.01}, [0.3, 0.6], "differs"),
-        ({"at_most": 0.2}, [0.25], "differs"),
-        ({"at_least": 0.2}, [0.25], "reproduced"),
-        ({"at_least": 0.2}, [0.25, math.nan], "differs"),
-        ({"at_least": 0.2}, [], "not run"),
-    ],
-)
-def test_verdicts(rule, values, verdict):
-    claim = Claim("claim", "variant", {"name": "clean_error"}, 0.5, **rule)
-    assert claim.judged([{published.VALUE: value} for value in values])["verdict"] == verdict
-
-
 def test_a_saturated_loss_is_judged_with_the_exact_figure_beside_it(cnn, digits):
     confident = Wrapped(cnn, after=lambda z: 1e4 * z)
     subject = published.Subject(confident, confident, *digits, digits[0][0], 0)
-    figures = published.under_fgsm(subject, 0.3)
+    figures = {k: v.double().mean() for k, v in published.under_fgsm(subject, 0.3).items()}
     assert figures[published.VALUE] > 0.8
     assert (
         figures["exact gradient"] == defend.fgsm_sweep(confident, digits, [0.3]).accuracy[0] < 0.2

@@ -12,13 +12,13 @@ from torch import nn
 
 from defend.backends.backend import Backend
 from defend.backends.ranks import from_first, rank
+from defend.claims.measures import fgsm_at_90, papers_deepfool
 from defend.commands.live import Live, followed
 from defend.commands.output import FILES, save, show
 from defend.commands.subject import Measurement
 from defend.data.held import Held
 from defend.data.named import is_named
 from defend.data.sources import read_data
-from defend.papers.measures import fgsm_at_90, papers_deepfool
 from defend.plugins import file_digest
 from defend.recipe.inputs import Inputs, prepare
 from defend.recipe.job import Job, label
@@ -89,6 +89,10 @@ class Experiment:
             model = inputs.build()
         if start := job.origin.start:
             put(model, self.model(label(start, job.seed)).state_dict(), self.out / start)
+        if not job.trains:
+            from_first(checkpoint.save, folder / MODEL, model, inputs.card)
+            from_first(write_json, folder / HISTORY, {"epochs": []})
+            return
         data = inputs.train
         if job.data.attack:
             data = _attacked(model.to(self.backend.device), data, job.data.attack)
@@ -142,9 +146,9 @@ class Experiment:
             "checkpoint": f"{job.label}/{MODEL}",
             "data": str(self.inputs[job.label].card.data),
             "settings": {key: config[key] for key in _SECTIONS},
-            "train_seconds": sum(epoch["seconds"] for epoch in history["epochs"]),
+            "train_seconds": sum(epoch["seconds"] for epoch in history["epochs"]) or None,
             "evaluate_seconds": time.perf_counter() - start,
-            "history": history,
+            **({"history": history} if job.trains else {}),
             "weights_sha256": from_first(file_digest, folder / MODEL),
         } | measured
 

@@ -1,1 +1,1 @@
-"""What reproducing a paper needs: its claims, and its ways of measuring."""
+"""Models, objectives, measures and figures that serve one paper. Its recipe names them."""

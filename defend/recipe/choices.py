@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 
 from defend import plugins
 from defend.audit.own_attacks import OwnAttack
+from defend.claims.evidence import Sample
+from defend.claims.measures import MEASURES, Subject
 from defend.errors import look_up, require
-from defend.papers.measures import MEASURES, VALUE, Figures, Subject
 from defend.recipe.tables import Table, checked
 from defend.threats.box import Bounds
 from defend.training.extensions import OBJECTIVES, FromFunction
@@ -65,23 +67,28 @@ def attack_function(table: Table) -> OwnAttack:
     return partial(found, **options)
 
 
-def measure(table: Table) -> tuple[Table, Callable[[Subject], Figures]]:
+def _sample(result: Any) -> Sample:
+    (_, first), *rest = result.items() if isinstance(result, dict) else [("", result)]
+
+    def values(figure: Any) -> torch.Tensor:
+        return torch.as_tensor(figure, dtype=torch.float64, device="cpu").detach().flatten()
+
+    each, beside = values(first), {str(key): float(values(v).nanmean()) for key, v in rest}
+    return Sample(float(each.nanmean()), each.tolist() if len(each) > 1 else None, beside)
+
+
+def measure(table: Table) -> tuple[Table, Callable[[Subject], Sample]]:
     """The table with its options checked, and the function that takes the measure.
 
-    A user's measure takes a `Subject`, or else the model, x and y. It returns a number, or a
-    dict in which the first number is judged.
+    A user's measure takes a `Subject`, or else the model, x and y. It returns a number or a
+    tensor with one for each image, or a dict of those in which the first is judged.
     """
     name, found, options = _found(table, "measure", MEASURES)
     plain = name not in MEASURES and _positional(found) >= 3
     options = checked(options, found, "measure", skip=3 if plain else 1)
 
-    def take(s: Subject) -> Figures:
-        if name in MEASURES:
-            return found(s, **options)  # type: ignore[no-any-return]
-        with plugins.users_code(f"The measure {name}"):
-            result = found(s.model, s.x, s.y, **options) if plain else found(s, **options)
-            (_, first), *rest = result.items() if isinstance(result, dict) else [("", result)]
-            with torch.no_grad():
-                return {VALUE: float(first)} | {str(key): float(value) for key, value in rest}
+    def take(s: Subject) -> Sample:
+        with nullcontext() if name in MEASURES else plugins.users_code(f"The measure {name}"):
+            return _sample(found(s.model, s.x, s.y, **options) if plain else found(s, **options))
 
     return {"name": name, **options}, take

@@ -88,6 +88,9 @@ class Job:
     objective_name: str
     variant: str  # `name` without the grid point
     point: Table = field(default_factory=dict)  # the grid's values
+    shortens: str | None = None  # the variant that this one is a shorter form of
+    length: float = 1.0  # as a share of the epochs that the recipe gives that variant, or this one
+    trains: bool = True  # if not, the weights that it starts from are the model
 
     @property
     def digests(self) -> dict[str, str]:
@@ -123,4 +126,4 @@ class Job:
             "objective": {"name": self.objective_name, **described(objective)},
             "train": asdict(self.train),
             "evaluate": asdict(self.evaluate) | {"eps": self.eps},
-        }
+        } | ({} if self.trains else {"trains": False})

@@ -6,17 +6,20 @@ from dataclasses import dataclass, fields, replace
 from functools import reduce
 from itertools import starmap
 from pathlib import Path
+from typing import TypeVar
 
 from defend import catalog, plugins
+from defend.claims.claim import Claim, Drawing, Models
 from defend.data.sources import data_name
 from defend.errors import DefendError, look_up, require, unknown
 from defend.models.architectures import ARCHITECTURES
-from defend.papers.claims import Claim
 from defend.recipe import choices, grids, tables
 from defend.recipe.job import DataChoice, Evaluation, Job, Origin, label
 from defend.recipe.tables import Table, checked
 from defend.threats.budgets import sweep_sizes, threat_of
 from defend.training.settings import PLUGINS, Settings
+
+M = TypeVar("M", bound=Models)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class _Layout:
     evaluate: Table | None = None
     variants: dict[str, Table] | None = None
     grid: Table | None = None
+    shortens: str | None = None
     claims: tuple[Table, ...] = ()
+    figures: tuple[Table, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,19 @@ class Recipe:
     description: str
     jobs: tuple[Job, ...]
     claims: tuple[Claim, ...]
+    drawings: tuple[Drawing, ...]
     departures: tuple[str, ...]
 
-    def part(self, variants: Sequence[str]) -> list[Job]:
-        """The jobs of these variants and of those that they start from; all, if none is named."""
+    def part(self, variants: Sequence[str], *, short: bool = False) -> list[Job]:
+        """The jobs of these variants and of those that they start from.
+
+        If none is named, these are all at full length. With `short`, a variant gives way to
+        its shortened form.
+        """
         known = {name for job in self.jobs for name in (job.name, job.variant)}
-        wanted = set(variants or known)
+        wanted = set(variants or (job.variant for job in self.jobs if not job.shortens))
+        shorter = {job.shortens: job.variant for job in self.jobs if short}
+        wanted = {shorter.get(name, name) for name in wanted}
         for name in wanted - known:
             raise unknown("variant", name, known)
         wanted |= {job.name for job in self.jobs if job.variant in wanted}
@@ -55,6 +67,25 @@ class Recipe:
             if job.name in wanted and job.origin.start:
                 wanted.add(job.origin.start)
         return [job for job in self.jobs if job.name in wanted]
+
+    def on_weights(self, weights: str, variants: Sequence[str]) -> "Recipe":
+        """With one job, whose model is this file's and is not trained."""
+        jobs = {
+            job.name: job
+            for job in reversed(self.part(variants))
+            if not variants or job.name in variants
+        }
+        require(
+            len(jobs) == 1, f"Say with --only which these weights are: {', '.join(sorted(jobs))}."
+        )
+        (job,) = jobs.values()
+        origin, data = (
+            replace(job.origin, weights=weights, start=None),
+            replace(job.data, attack=None),
+        )
+        given = replace(job, origin=origin, data=data, trains=False, length=1.0)
+        remark = f"Nothing was trained: these are the weights in {Path(weights).name}."
+        return replace(self, jobs=(given,), departures=(*self.departures, remark))
 
 
 def _model(table: Table) -> tuple[str, Table, Origin]:
@@ -89,7 +120,7 @@ def _jobs(variant: str, ending: str, point: Table, table: Table) -> list[Job]:
     model, options, origin = _model(layout.model or {})
     origin = replace(origin, start=origin.start and origin.start + ending)
     given = data, model, options, origin, objective, train, evaluate, named, variant, point
-    jobs = [Job(variant + ending, seed, *given) for seed in seeds]
+    jobs = [Job(variant + ending, seed, *given, layout.shortens) for seed in seeds]
     sweep_sizes(threat_of(jobs[0].eps, data.bounds), evaluate.epsilons)
     return jobs
 
@@ -107,28 +138,68 @@ def _grid(variant: str, table: Table, overrides: Table) -> list[Job]:
     return jobs
 
 
+def _check_name(kind: str, name: str, named: str) -> None:
+    require(
+        re.fullmatch(r"\w[\w.+-]{0,99}", name),
+        f"{kind} {name!r} names a {named}, so use only letters, digits and . + - _ in it.",
+    )
+
+
+def _written(base: Table, variant: str) -> Table:
+    """A variant as the recipe's file has it."""
+    return tables.merged(base, base.get("variants", {}).get(variant, {}))
+
+
+def _full(base: Table, variant: Table) -> Table:
+    """What a variant is laid over: the rest of the recipe, and the variant that it shortens."""
+    if (name := variant.get("shortens")) is not None and str(name) not in base.get("variants", {}):
+        raise unknown("variant to shorten", str(name), base.get("variants", {}))
+    return _written(base, str(name)) if name else base
+
+
+def _with_lengths(jobs: list[Job], full: Table) -> list[Job]:
+    epochs = full.get("train", {}).get("epochs", Settings.epochs)
+    if not isinstance(epochs, int) or "train.epochs" in jobs[0].point:
+        return jobs
+    return [replace(job, length=min(1.0, job.train.epochs / max(epochs, 1))) for job in jobs]
+
+
 def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list[Job]:
     jobs: list[Job] = []
     for name, variant in variants.items():
-        require(
-            re.fullmatch(r"\w[\w.+-]{0,99}", name),
-            f"Variant {name!r} names a folder, so use only letters, digits and . + - _ in it.",
-        )
+        _check_name("Variant", name, "folder")
         if "variants" in base and name not in base["variants"]:
             raise unknown("variant", name, base["variants"])
         try:
-            jobs += _grid(name, tables.merged(base, variant), overrides)
+            full = _full(base, variant)
+            own = _grid(name, tables.merged(full, variant), overrides)
+            jobs += _with_lengths(own, full if "shortens" in variant else _written(base, name))
         except DefendError as error:
             raise DefendError(f"In variant {name!r}: {error}") from error
     return jobs
 
 
-def _claim(table: Table, variants: set[str]) -> Claim:
-    only = {"variant": next(iter(variants))} if len(variants) == 1 else {}
-    claim = Claim(**checked(only | table, Claim, "claims"))
-    for name in set(claim.variants) - variants:
-        raise unknown(f"variant in claim {claim.name!r}:", name, variants)
+def _about(kind: type[M], table: Table, jobs: Sequence[Job], where: str) -> M:
+    """A claim or a drawing. Where there is one full variant, it need not be named."""
+    full = {job.name for job in jobs if not job.shortens}
+    only = {"variant": next(iter(full))} if len(full) == 1 else {}
+    made = kind(**checked(only | table, kind, where))
+    for name in set(made.variants) - {job.name for job in jobs}:
+        raise unknown(f"variant in {where[:-1]} {table['name']!r}:", name, full)
+    return made
+
+
+def _claim(table: Table, jobs: Sequence[Job]) -> Claim:
+    claim = _about(Claim, table, jobs, "claims")
     return replace(claim, measure=choices.measure(claim.measure)[0])
+
+
+def _drawing(table: Table, jobs: Sequence[Job]) -> Drawing:
+    drawing = _about(Drawing, table, jobs, "figures")
+    _check_name("Figure", drawing.name, "file")
+    require(plugins.is_plugin(drawing.draw), f"Name draw as file.py:name, not {drawing.draw!r}.")
+    plugins.resolve(drawing.draw, "drawing")
+    return drawing
 
 
 def _resolve_data(table: Table) -> None:
@@ -160,7 +231,7 @@ def read_recipe(
     if layout.variants:
         jobs = _variants(base, layout.variants, overrides)
     else:
-        jobs = _grid(path.stem, base, overrides)
+        jobs = _with_lengths(_grid(path.stem, base, overrides), base)
     earlier: set[str] = set()
     for job in jobs:
         start = job.origin.start
@@ -170,8 +241,9 @@ def read_recipe(
         )
         require(job.label not in earlier, f"Two runs have the name {job.label}. Rename a variant.")
         earlier.add(job.label)
-    claims = tuple(_claim(claim, {job.name for job in jobs}) for claim in layout.claims)
+    claims = tuple(_claim(table, jobs) for table in layout.claims)
+    drawings = tuple(_drawing(table, jobs) for table in layout.figures)
     changed = [f"Overridden: {' '.join(assignments)}."] if assignments and claims else []
     return Recipe(
-        path.stem, layout.description, tuple(jobs), claims, (*layout.departures, *changed)
+        path.stem, layout.description, tuple(jobs), claims, drawings, (*layout.departures, *changed)
     )

@@ -62,7 +62,7 @@ def _folded(table: Table, within: str = "") -> Table:
             result[name] = dotted(value)
         elif isinstance(value, dict):
             result[name] = _folded(value, inner)
-        elif name == "claims" and isinstance(value, list):
+        elif name in ("claims", "figures") and isinstance(value, list):
             result[name] = [_folded(claim) if isinstance(claim, dict) else claim for claim in value]
         else:
             is_short = not within and name in _CHOICES and isinstance(value, str)

@@ -29,7 +29,7 @@ ATTACKS = {
     "square": "gradient-free",
     "transfer": "transfer",
 }
-VERDICTS = ("reproduced", "differs", "not run")
+VERDICTS = ("reproduced", "differs", "inconclusive", "not run")
 HOW_TO_READ = (
     "Robust accuracy is the share of images that survived every attack at ε, so it is an upper "
     "bound; certified accuracy is proved by interval bounds, and is a lower bound. Beneath a mean "
@@ -163,7 +163,7 @@ def distance_cells(method: Method, norm: str) -> Iterator[tuple[str, str]]:
     for key in ("median", "rho"):
         mean, spread = distance_of(method, norm, key) or (None, None)
         yield "n/a" if mean is None else f"{mean:.3g}", "" if spread is None else f"± {spread:.2g}"
-    found = [run["deepfool"][norm] for run in method.runs if norm in run["deepfool"]]
+    found = [*filter(None, (run["deepfool"].get(norm) for run in method.runs))]
     fooled, failed = (sum(each[key] for each in found) for key in ("fooled", "not_fooled"))
     yield f"{fooled}/{fooled + failed}" if found else "n/a", ""
 
@@ -250,22 +250,35 @@ def claim_cells(claim: Record) -> tuple[str, str, str, list[str]]:
         return "n/a" if value is None else f"{value:.2%}" if claim["is_share"] else f"{value:#.4g}"
 
     low, high = claim["accepted"]
-    if low is None or high is None:
+    if low is None and high is None:
+        accepted = ""
+    elif low is None or high is None:
         accepted = f"at most {shown(high)}" if low is None else f"at least {shown(low)}"
     else:
-        accepted = f"± {shown((high - low) / 2)}"
+        accepted = f"± {shown(float(f'{(high - low) / 2:.2g}'))}"
     measured = ours(claim["measured"])
     beside = [f"{name}: {ours(value)}" for name, value in claim["beside"].items()]
     if claim["spread"] is not None:
         spread = format(claim["spread"], ".2%" if claim["is_share"] else ".2g")
         beside.insert(0, f"± {spread}, {len(claim['values'])} seeds")
+    elif len(claim["values"]) == 1:
+        beside.insert(0, "one model")
+    if claim["collapsed"]:
+        beside.append(f"{claim['collapsed']} more collapsed")
     return shown(claim["paper"]), accepted, measured, beside
+
+
+def shortening(claim: Record) -> str:
+    share = claim["shortened"]
+    return f"shortened to {100 * share:.2g}% of the steps" if share else ""
 
 
 def tally(claims: list[Record]) -> str:
     verdicts = [claim["verdict"] for claim in claims]
     counts = ", ".join(f"{verdicts.count(v)} {v}" for v in VERDICTS if v in verdicts)
-    return f"Of {len(claims)} claims: {counts.replace('differs', 'different')}."
+    short = sum(bool(claim["shortened"]) for claim in claims)
+    ending = f"; {short} on shortened training" * bool(short)
+    return f"Of {len(claims)} claims: {counts.replace('differs', 'different')}{ending}."
 
 
 def beaten(comparison: Record, rows: Sequence[Method], method: Method) -> str:

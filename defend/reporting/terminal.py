@@ -13,7 +13,7 @@ from defend.reporting import summary
 from defend.reporting.methods import Method, rows_of
 from defend.storage.files import Record
 
-_VERDICT_STYLES = dict(zip(summary.VERDICTS, ("green", "bold yellow", "dim"), strict=True))
+_VERDICT_STYLES = dict(zip(summary.VERDICTS, ("green", "bold yellow", "cyan", "dim"), strict=True))
 
 
 def _console() -> Console:
@@ -70,6 +70,7 @@ def _show_claims(console: Console, claims: list[Record], departures: Sequence[st
     for claim in claims:
         paper, accepted, measured, beside = summary.claim_cells(claim)
         verdict = Text(claim["verdict"], _VERDICT_STYLES[claim["verdict"]])
+        verdict.append(f"\n{summary.shortening(claim)}".rstrip(), "dim")
         table.add_row(
             claim["name"], _stacked(paper, accepted), _stacked(measured, *beside), verdict
         )

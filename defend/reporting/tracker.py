@@ -142,7 +142,7 @@ class Tracker:
 
     @_logs
     def log_claims(self, claims: list[Record]) -> None:
-        columns = ["name", "paper", "measured", "spread", "verdict"]
+        columns = ["name", "paper", "measured", "spread", "verdict", "shortened"]
         verdicts = [claim["verdict"] for claim in claims]
         if self._run:
             rows = [[claim[column] for column in columns] for claim in claims]

@@ -1,21 +1,23 @@
 """Checkpoints: where they are, and what their headers say."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pydantic
-from torch import nn
+from torch import Tensor, nn
 
 from defend import catalog, plugins
 from defend.data.reading import Framing, Reading
 from defend.errors import DefendError, require, unknown
 from defend.models import factories
+from defend.models.architectures import ARCHITECTURES
 from defend.models.blueprint import Blueprint
 from defend.storage.card import CARD, Card
 from defend.storage.files import read_header, read_json
 from defend.storage.layout import EVALUATION, MANIFEST, MODEL
+from defend.storage.matching import matched
 from defend.storage.tensors import write_tensors
 from defend.storage.weights import put, read_weights
 
@@ -81,7 +83,10 @@ def fill(model: nn.Module, blueprint: Blueprint, path: Path, *, assign: bool = F
     if blueprint.normalises and not (card and card.model.normalises):
         assert isinstance(model, nn.Sequential)
         model = model[1]
-    put(model, read_weights(path), path, assign=assign)
+    weights: Mapping[str, Tensor] = read_weights(path)
+    if card is None and blueprint.name in ARCHITECTURES:
+        weights = matched(weights, model.state_dict(), path)
+    put(model, weights, path, assign=assign)
 
 
 def channels(values: Channels) -> tuple[float, ...] | None:

@@ -10,6 +10,7 @@ import filelock
 DEFAULT_ROOT = Path("runs")
 # In an output folder
 RESULTS, REPORT, MANIFEST, LOCK = "results.json", "report.html", "experiment.json", ".lock"
+CLAIMS = "claims.json"
 WRITTEN = "written"  # the manifest's digests of each file that was published
 # In the folder of each of its runs
 RECIPE, STATE, MODEL = "recipe.json", "state.safetensors", "model.safetensors"

@@ -1,6 +1,7 @@
 """Random changes to training images that keep their class."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -52,12 +53,11 @@ class Augmentation:
         plan = self.plan
         if progress > plan.augment_until:
             return x, y
-        require(
-            x.dim() == 4 or not (plan.shift or plan.affine),
-            f"shift and affine need images (N, C, H, W), not inputs of {tuple(x.shape)}.",
-        )
-        x = warped(x, plan.affine) if plan.affine else x
-        x = shifted(x, plan.shift) if plan.shift else x
+        if x.dim() == 4:
+            x = warped(x, plan.affine) if plan.affine else x
+            x = shifted(x, plan.shift) if plan.shift else x
+        elif plan.shift or plan.affine:
+            warnings.warn("shift and affine are left out: the inputs are not images.", stacklevel=1)
         if self.own is None:
             return x, y
         with users_code("The augmentation"):

@@ -1,11 +1,12 @@
 """Figures measured as papers measured them, for a reproduction's claims.
 
-Each function gives the figure that is judged, under `VALUE`, and others that belong beside it.
+Each function gives the figure that is judged, under `VALUE`, and others that belong beside it. A
+tensor has one value for each image, and stands for their mean; NaN leaves an image out.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from defend.attacks.deepfool import Status, deepfool
 from defend.attacks.gradient import fgsm, pgd
+from defend.data.held import Batch
 from defend.data.splits import sample
 from defend.errors import DefendError
 from defend.targets.margins import soft_margin
@@ -21,17 +23,22 @@ from defend.threats.box import UNIT, Box
 from defend.threats.budgets import norm_named
 
 VALUE = "value"
-Figures = dict[str, float]
+Figures = dict[str, float | Tensor]
 
 
 @dataclass(frozen=True)
 class Subject:
+    """What a measure or a drawing is given. `x` and `y` are the test set."""
+
     model: nn.Module
     source: nn.Module  # the model that FGSM examples are made on
     x: Tensor
     y: Tensor
     mean_image: Tensor  # of the training set
     robust_accuracy: float
+    survived: Tensor | None = None  # the audit's verdict on each of its images
+    training: Batch | None = None  # a sample of the training set
+    also: Mapping[str, nn.Module] = field(default_factory=dict)  # further models, by variant
 
 
 def _answers(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
@@ -65,16 +72,16 @@ def _signs(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 
 
 def clean_accuracy(s: Subject) -> Figures:
-    return {VALUE: _mean(_right(s.model, s.x, s.y))}
+    return {VALUE: _right(s.model, s.x, s.y)}
 
 
 def clean_error(s: Subject) -> Figures:
-    return {VALUE: _mean(~_right(s.model, s.x, s.y))}
+    return {VALUE: ~_right(s.model, s.x, s.y)}
 
 
 def robust_accuracy(s: Subject) -> Figures:
     """The audit's figure, which stands in for AutoAttack's."""
-    return {VALUE: s.robust_accuracy}
+    return {VALUE: s.robust_accuracy if s.survived is None else s.survived}
 
 
 def under_fgsm(
@@ -86,7 +93,7 @@ def under_fgsm(
     """An image that is misclassified clean counts as wrong."""
     clean, (papers, exact) = _right(s.model, s.x, s.y), _signs(s.source, s.x, s.y)
 
-    def measure(direction: Tensor, clip: bool) -> float:
+    def measure(direction: Tensor, clip: bool) -> Tensor:
         attacked = Box.of(UNIT if clip else None).clip(s.x.add(direction, alpha=eps))
         right, confidence = _answers(s.model, attacked, s.y)
         shown = {
@@ -95,9 +102,9 @@ def under_fgsm(
             "confidence": confidence,
             "confidence on mistakes": confidence[~right],
         }
-        return _mean(shown[figure])
+        return shown[figure]
 
-    figures = {VALUE: measure(papers, clip), "exact gradient": measure(exact, clip)}
+    figures: Figures = {VALUE: measure(papers, clip), "exact gradient": measure(exact, clip)}
     return figures if clip else figures | {"clipped": measure(exact, True)}
 
 
@@ -112,7 +119,7 @@ def under_pgd(
     """Accuracy on a random sample of `n` images."""
     x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
     attacked = pgd(s.model, x, y, eps, steps=steps, step_size=step_size, restarts=restarts)
-    return {VALUE: _mean(_right(s.model, x, y) & _right(s.model, attacked, y))}
+    return {VALUE: _right(s.model, x, y) & _right(s.model, attacked, y)}
 
 
 def papers_deepfool(model: nn.Module, x: Tensor, norm: float = 2) -> Tensor:
@@ -147,8 +154,8 @@ def rho(
     x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
     length = norm_named(norm)(1).length
 
-    def ratio(change: Tensor, images: Tensor) -> float:
-        return float((length(change) / length(images)).nanmean())
+    def ratio(change: Tensor, images: Tensor) -> Tensor:
+        return length(change) / length(images)
 
     if attack == "deepfool":
         change = papers_deepfool(s.model, x, norm)
@@ -170,10 +177,17 @@ def _furthest_from(ratios: Tensor, expected: float) -> Figures:
     return {VALUE: float(ratios[(ratios - expected).abs().argmax()])}
 
 
-def activation_shift(s: Subject, eps: float = 0.05, relative: bool = False) -> Figures:
-    """How far FGSM moves a linear model's activation; or that over ε‖w‖₁, on the worst point."""
+def activation_shift(
+    s: Subject, eps: float = 0.05, relative: bool = False, per_weight: bool = False
+) -> Figures:
+    """How far FGSM moves a linear model's activation.
+
+    `relative` gives that over ε‖w‖₁, on the worst point; `per_weight`, over the mean of |w|.
+    """
     w, activation = _hyperplane(s.model)
     shift = (activation(fgsm(s.model, s.x, s.y, eps, bounds=None)) - activation(s.x)).abs()
+    if per_weight:
+        return {VALUE: _mean(shift / w.abs().mean()), "at the trained weights": _mean(shift)}
     return _furthest_from(shift / (eps * w.abs().sum()), 1) if relative else {VALUE: _mean(shift)}
 
 

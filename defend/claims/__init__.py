@@ -1,0 +1,1 @@
+"""A paper's claims: how they are measured, and how they are judged."""

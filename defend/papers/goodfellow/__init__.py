@@ -1,0 +1,1 @@
+"""Goodfellow, Shlens and Szegedy 2015, beyond its adversarial training."""
