@@ -11,8 +11,11 @@ endif
 demo: .venv/installed
 	$(BIN)/defend train quickstart
 
+# Then the attacks, objectives and certificates again, on a stand-in for a GPU or on a real one.
+ACCELERATOR ?= sim
 test: .venv/installed
 	$(BIN)/pytest
+	$(BIN)/pytest --accelerator $(ACCELERATOR)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -25,7 +28,7 @@ peers: .venv/installed
 	$(BIN)/pip install scipy foolbox adversarial-robustness-toolbox
 	$(BIN)/pip install --no-deps torchattacks adv-lib pyautoattack
 
-# The tests and then every benchmark, on CUDA when present.
+# The tests and then every benchmark, on a GPU when there is one.
 benchmarks: test peers
 	$(BIN)/python -m benchmarks
 

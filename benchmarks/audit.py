@@ -9,7 +9,7 @@ from benchmarks.common import DEVICE, cases, header, in_batches, right, row, tim
 from defend.data.held import Batch
 
 CASES = [
-    (defend.Linf(0.3), {"natural": 300, "goodfellow": 300, "pgd": 400, "trades": 100}),
+    (defend.Linf(0.3), {"natural": 300, "masked": 300, "pgd": 400, "trades": 100}),
     (defend.L2(2.0), {"natural": 200, "pgd": 200, "pgd-l2": 200}),
     (defend.L1(10), {"natural": 200, "pgd": 200, "pgd-l1": 200}),
 ]

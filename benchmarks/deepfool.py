@@ -50,7 +50,7 @@ def main() -> None:
         "adv-lib DeepFool",
         "others",
     )
-    sizes = {"mlp": 1000, "natural": 400, "goodfellow": 100, "pgd": 300, "trades": 100}
+    sizes = {"mlp": 1000, "natural": 400, "masked": 100, "pgd": 300, "trades": 100}
     for name, model, (x, y) in cases(sizes):
         correct = right(model, x, y)
         data = x[correct], y[correct]

@@ -40,7 +40,7 @@ def plain_float32(model: nn.Module, data: Batch) -> Tensor:
 
 def main() -> None:
     header("model", "images", "defend", "torchattacks", "Foolbox", "largest gap to plain float32")
-    sizes = {"mlp": 10_000, "natural": 1500, "goodfellow": 1500, "pgd": 5000, "trades": 500}
+    sizes = {"mlp": 10_000, "natural": 1500, "masked": 1500, "pgd": 5000, "trades": 500}
     for name, model, data in cases(sizes):
         ours, curve = fastest([timed(defend.fgsm_sweep, model, data, EPSILONS) for _ in range(3)])
         batches = (256, 1024, 4096) if name == "mlp" else (32, 128, 512)

@@ -39,7 +39,9 @@ app = typer.Typer(
 )
 
 Out = Annotated[Path | None, Option(help="Output folder. Default: one under runs/.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... Default: CUDA if present.")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:1, mps... Default: a GPU if there is one.")
+]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")
 ]

@@ -35,6 +35,33 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        help="Run only the tests marked `portable`, on cuda, mps, or sim (the stand-in).",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("accelerator") == "sim":
+        import second_device  # noqa: F401 (it cannot be taken out of a process again)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("accelerator"):
+        items[:] = [item for item in items if item.get_closest_marker("portable")]
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Where a test's tensors and models are made."""
+    if not (name := request.config.getoption("accelerator")):
+        yield torch.device("cpu")
+        return
+    with torch.device(name):
+        yield torch.zeros(()).device
+
+
 @pytest.fixture(scope="session", autouse=True)
 def offline(tmp_path_factory):
     """No W&B account, no data root, and no connection beyond loopback."""
@@ -94,8 +121,13 @@ def train_set():
     return defend.load_data("mnist-sample")
 
 
+@pytest.fixture
+def digits(forty, device):
+    return tuple(tensor.to(device) for tensor in forty)
+
+
 @pytest.fixture(scope="session")
-def digits():
+def forty():
     """Forty test digits."""
     x, y = defend.load_data("mnist-sample", "test")
     return x[::50].clone(), y[::50].clone()
@@ -105,29 +137,31 @@ def digits():
 def trained(train_set):
     torch.manual_seed(0)
     model = lenet((1, 28, 28), 10, channels=(8, 16), hidden=(32,))
-    defend.fit(model, train_set, defend.Plain(), epochs=1, learning_rate=0.01, progress=False)
+    defend.fit(
+        model, train_set, defend.Plain(), epochs=1, learning_rate=0.01, device="cpu", progress=False
+    )
     return model.eval()
 
 
 @pytest.fixture
-def cnn(trained):
+def cnn(trained, device):
     """A small undefended CNN that a test may change."""
-    return copy.deepcopy(trained)
+    return copy.deepcopy(trained).to(device)
 
 
 @pytest.fixture
-def noisy_net():
+def noisy_net(device):
     """Untrained, with dropout and batch norm."""
     model = strided((1, 28, 28), 10, channels=(4, 8), hidden=(16,), batch_norm=True)
     return model.insert(len(model) - 1, nn.Dropout(0.3))
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory, train_set, digits):
+def tiny(tmp_path_factory, train_set, forty):
     """A file of 100 training and 40 test digits."""
     path = tmp_path_factory.mktemp("data") / "tiny.npz"
     x, y = (tensor[::100] for tensor in train_set)
-    np.savez(path, x_train=x, y_train=y, x_test=digits[0], y_test=digits[1])
+    np.savez(path, x_train=x, y_train=y, x_test=forty[0], y_test=forty[1])
     return path
 
 

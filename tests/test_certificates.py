@@ -15,7 +15,7 @@ import defend
 from defend.bounds import margins
 from defend.bounds.margins import worst_logits
 
-pytestmark = pytest.mark.usefixtures("brief")
+pytestmark = [pytest.mark.usefixtures("brief"), pytest.mark.portable]
 
 
 def normal(module):

@@ -10,6 +10,7 @@ import defend
 from defend import Status
 from defend.audit.distances import Distances
 
+pytestmark = pytest.mark.portable
 PAPER = {"bounds": None, "refine": 0, "candidates": None}
 NORMS = pytest.mark.parametrize("norm", [2, math.inf])
 
@@ -91,7 +92,7 @@ def test_every_image_is_fooled_alone_in_bounds_and_refinement_helps(cnn, digits,
 
 
 @NORMS
-@pytest.mark.parametrize("name", ["goodfellow", "fast"])
+@pytest.mark.parametrize("name", ["masked", "fast"])
 def test_defended_models_are_always_fooled(digits, name, norm):
     assert (defend.deepfool(defend.load(name), digits[0], norm=norm).status == Status.FOOLED).all()
 

@@ -1,4 +1,4 @@
-"""Every tensor is made on the device of the model or data, and CUDA agrees with the CPU."""
+"""Every tensor is made on the device of the model or data."""
 
 import copy
 
@@ -10,8 +10,6 @@ import defend
 from defend.training.extensions import OBJECTIVES
 
 pytestmark = pytest.mark.usefixtures("brief")
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
 CALLS = {
     "fgsm": lambda m, x, y: defend.fgsm(m, x, norm=2, target=3),
     "iterated": lambda m, x, y: defend.iterated_fgsm(m, x, 3, steps=3),
@@ -23,18 +21,18 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.portable
 @pytest.mark.parametrize("name", CALLS)
-def test_attacks_make_no_tensor_on_the_default_device(name, device, cnn, digits):
-    model, x, y = (part.to(device) for part in (cnn, digits[0][::8], digits[1][::8]))
+def test_attacks_make_no_tensor_on_the_default_device(name, cnn, digits):
+    model, x, y = cnn, digits[0][::8], digits[1][::8]
     expected = CALLS[name](model, x, y)
     with torch.device("meta"):
         found = CALLS[name](model, x, y)
     assert found.device == x.device
-    assert device == "cuda" or found.equal(expected)
+    assert x.is_cuda or found.equal(expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.portable
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_training_makes_no_tensor_on_the_default_device(name, device, noisy_net, digits, tmp_path):
     before, data = copy.deepcopy(noisy_net), torch.utils.data.TensorDataset(*digits)
@@ -58,11 +56,10 @@ def test_batches_shrink_when_memory_runs_out(cnn, digits):
     assert found.distance.median().isclose(expected.distance.median(), rtol=0.01)
 
 
-@cuda
-def test_cuda_gives_the_cpus_verdicts_whatever_the_precision_settings(cnn, digits, monkeypatch):
+@pytest.mark.portable
+def test_verdicts_are_the_cpus_whatever_the_precision_settings(cnn, forty, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    on_gpu = copy.deepcopy(cnn).cuda()
-    with torch.autocast("cuda"):
-        curve, found = defend.fgsm_sweep(on_gpu, digits), defend.deepfool(on_gpu, *digits)
-    assert curve.accuracy == pytest.approx(defend.fgsm_sweep(cnn, digits).accuracy, abs=1 / 39)
-    assert (cnn(found.adversarial).argmax(1) != digits[1]).all()
+    with torch.autocast("cuda" if device.type == "cuda" else "cpu"):
+        curve, found = defend.fgsm_sweep(cnn, forty), defend.deepfool(cnn, *forty)
+    assert curve.accuracy == pytest.approx(defend.fgsm_sweep(cnn.cpu(), forty).accuracy, abs=1 / 39)
+    assert (cnn(found.adversarial).argmax(1) != forty[1]).all()

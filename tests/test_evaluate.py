@@ -7,6 +7,8 @@ import defend
 from defend.audit.statistics import wilson
 from defend.backends.backend import Backend
 
+pytestmark = pytest.mark.portable
+
 
 def kinds(report):
     return {finding.kind for finding in report.findings}
@@ -69,7 +71,7 @@ def test_every_form_of_data_gives_the_same_report(cnn, digits):
 
 
 def test_fgsm_training_is_flagged_for_masking(digits):
-    report = defend.evaluate(defend.load("goodfellow"), digits)
+    report = defend.evaluate(defend.load("masked"), digits)
     assert report.eps == 0.25
     assert report.fgsm.at(0.25).value > 0.85
     assert report.robust_accuracy < 0.2

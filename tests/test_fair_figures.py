@@ -98,7 +98,7 @@ def test_the_sweep_follows_the_budget(cnn, digits):
 
 
 def test_a_wrapped_model_keeps_its_budget_in_its_own_units(digits):
-    (x, y), model = digits, defend.load("goodfellow")
+    (x, y), model = digits, defend.load("masked")
     for wrapped in (Wrapped(model), lambda x: model(x)):
         assert defend.evaluate(wrapped, digits, n=1).eps == 0.25
     wide = nn.Sequential(defend.Normalize(0, 255), model)

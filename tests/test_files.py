@@ -141,10 +141,10 @@ def test_the_shipped_models_are_accurate_small_and_have_recipes():
     shipped = catalog.checkpoints()
     assert (
         set(shipped)
-        == {"natural", "goodfellow", "fast", "robust", "certified"}
+        == {"natural", "masked", "goodfellow", "fast", "robust", "certified"}
         <= set(catalog.recipes())
     )
-    assert sum(path.stat().st_size for path in shipped.values()) < 15_000_000
+    assert sum(path.stat().st_size for path in shipped.values()) < 25_000_000
     x, y = defend.load_data("mnist-sample", "test")
     for name in shipped:
         assert defend.fgsm_sweep(defend.load(name), (x[::4], y[::4]), [0]).accuracy[0] > 0.96

@@ -167,7 +167,7 @@ def test_catastrophic_overfitting_is_reported_and_the_best_model_kept(
 def test_the_probe_tells_masking_from_robustness(digits):
     masked, robust = (
         watchdog.probe(defend.load(name), examples(digits), defend.Linf(0.25))
-        for name in ("goodfellow", "fast")
+        for name in ("masked", "fast")
     )
     assert masked["fgsm_accuracy"] - masked["robust_accuracy"] > 0.5
     assert robust["robust_accuracy"] > 0.85

@@ -7,6 +7,8 @@ from models import linear, predict
 
 import defend
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.mark.parametrize("norm", [math.inf, 2])
 @pytest.mark.parametrize("targeted", [False, True])

@@ -11,6 +11,8 @@ import defend
 from defend.backends.tuning import Tuned
 from defend.models.architectures import lenet, strided
 
+pytestmark = pytest.mark.portable
+
 
 def gradients(model, loss):
     model.zero_grad()

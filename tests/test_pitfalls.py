@@ -12,6 +12,7 @@ from torch import nn
 
 import defend
 
+pytestmark = pytest.mark.portable
 ATTACKS = {
     "fgsm": lambda model, x, y: defend.fgsm(model, x, y, 0.4),
     "fgsm-l2": lambda model, x, y: defend.fgsm(model, x, y, 9, norm=2),
@@ -170,7 +171,7 @@ def test_what_is_said_of_an_8_bit_image_holds_when_it_is_read_back(cnn, digits, 
     x, y = digits
     found = defend.deepfool(cnn, x, y).adversarial if eps is None else defend.pgd(cnn, x, y, eps)
     saved = defend.to_8bit(cnn, x, found, y, eps)
-    Image.fromarray(saved.pixels.view(-1, 28).numpy()).save(tmp_path / "strip.png")
+    Image.fromarray(saved.pixels.view(-1, 28).cpu().numpy()).save(tmp_path / "strip.png")
     back = torch.tensor(np.array(Image.open(tmp_path / "strip.png"))).view(x.shape) / 255
     assert saved.fooled.equal(predict(cnn, back) != y)
     assert (back - x).abs().max() <= (eps or 1)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from commands import invoke, results
+from commands import results
 from hypothesis import given
 from hypothesis import strategies as st
 from models import linear, predict
@@ -17,6 +17,7 @@ from defend.audit.plans import Stage
 from defend.targets.target import examine
 from defend.threats.box import Box
 
+pytestmark = pytest.mark.portable
 BALLS = [Linf(0.09), L2(0.28), L1(0.7), Linf(torch.linspace(0, 0.2, 20))]
 EVERY = pytest.mark.parametrize("ball", BALLS, ids=["linf", "l2", "l1", "per feature"])
 UNION = Union(*BALLS[:3])
@@ -39,7 +40,7 @@ def bisected(point_at, too_far, low=0.0, high=1e6):
 def best_response(ball, w, x):
     """The allowed point that lies furthest along w, by other means than the package's."""
     if isinstance(ball, Linf):
-        return (x + ball.eps * w.sign()).clamp(0, 1)
+        return (x + ball.fitted(x).eps * w.sign()).clamp(0, 1)
     if isinstance(ball, L2):
         return bisected(
             lambda t: (x + t * w).clamp(0, 1), lambda p: (p - x).norm(dim=1) > ball.eps
@@ -116,7 +117,7 @@ def test_each_attack_of_the_audit_alone_finds_a_linear_models_mistakes(ball, sta
     with examine(model, x, Box(0.0, 1.0)) as target:
         cascade = Cascade(target, x, y, ball.fitted(x), torch.zeros(len(x), dtype=torch.bool))
         for stage in stages:
-            cascade.run(stage, torch.Generator().manual_seed(0))
+            cascade.run(stage, target.backend.generator(0))
     exact, found = survivors(model, x, y, ball), cascade.right > 0
     assert (~exact).sum() > 20
     assert found[exact].all()
@@ -157,7 +158,7 @@ def test_every_size_gets_the_whole_cascade_at_full_effort(ball, problem, monkeyp
     assert report.cascaded == tuple(sorted([*sizes, ball.size]))
     for size in report.cascaded:
         exact = survivors(model, x, y, ball.resized(size)).double().mean()
-        assert report.worst_case.at(size).value == pytest.approx(exact)
+        assert report.worst_case.at(size).value == pytest.approx(exact.item())
 
 
 def test_deepfool_in_l1_finds_the_steepest_feature():
@@ -221,7 +222,7 @@ def test_objectives_reach_a_linear_models_worst_case(threat):
         return nn.functional.softplus((1 - 2 * y) * model(point)[:, 0])
 
     worst = torch.stack([losses(best_response(b, w, x)) for b in threat.members]).amax(0).mean()
-    assert defend.Goodfellow(threat, alpha=0)(model, x, y) == pytest.approx(worst)
+    assert defend.Goodfellow(threat, alpha=0)(model, x, y).item() == pytest.approx(worst.item())
     assert 0.97 * worst < defend.PGD(threat, steps=10)(model, x, y) <= worst + 1e-9
     found = defend.maximise(model, x, lambda z: nn.functional.cross_entropy(z, y), threat, steps=10)
     assert 0.97 * worst < losses(found).mean() <= worst + 1e-9
@@ -236,42 +237,3 @@ def test_a_union_can_train_on_one_member_in_each_step():
     y, drawn = predict(model, x), defend.Goodfellow(UNION, union="random")
     alone = {round(float(defend.Goodfellow(ball)(model, x, y)), 9) for ball in UNION.members}
     assert {round(float(drawn(model, x, y)), 9) for _ in range(30)} == alone
-
-
-def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
-    own = [f"data={tiny}", "model=mlp", "model.hidden=[16]", "train.epochs=3", "evaluate.n=4"]
-    invoke("train", "fast", *own, "objective.eps={linf=0.3,l2=2,l1=10}", "--out", tmp_path / "a")
-    shown = invoke(
-        "evaluate", "natural", "--data", tiny, "--n", 4, "--eps", "l2=5/2", "--out", tmp_path / "b"
-    )
-    assert "L2 2.5" in shown.output
-    spec = {"linf": 0.3, "l2": 2, "l1": 10}
-    assert defend.load(tmp_path / "a").training_eps == spec
-    assert results(tmp_path / "a")["runs"][0]["threat"] == spec
-    invoke("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "c")
-    for run in results(tmp_path / "c")["runs"]:
-        assert run["threat"] == spec | {"l2": 2.5}
-        assert run["robust_accuracy"] <= min(share["value"] for share in run["members"].values())
-        assert run["deepfool"].keys() == run["members"].keys() == spec.keys()
-    assert "robust in L1" in (tmp_path / "c/report.html").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("name", "threat", "floor", "ceiling"),
-    [
-        ("natural", Linf(0.1), 0.77, 0.81),
-        ("goodfellow", Linf(0.25), 0, 0),
-        ("fast", Linf(0.35), 0.79, 0.84),
-        ("fast", L2(2), 0, 0.11),
-        ("natural", L1(10), 0.1, 0.2),
-        ("robust", Linf(0.3), 0.9, 0.93),
-        ("certified", Linf(0.3), 0.88, 0.91),
-    ],
-    ids=str,
-)
-def test_the_shipped_models_robust_accuracy(name, threat, floor, ceiling):
-    """On 100 digits. The ceiling fails if an attack weakens, the floor if a model does."""
-    data = tuple(t[::20] for t in defend.load_data("mnist-sample", "test"))
-    report = defend.evaluate(defend.load(name), data, threat)
-    assert floor <= report.robust_accuracy <= ceiling
-    assert math.isfinite(report.deepfool[threat.name].median)

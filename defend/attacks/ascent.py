@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from defend.attacks.rows import Search
+from defend.attacks.rows import Chosen, Search
 from defend.targets.margins import margin, pair_margin, soft_margin
 from defend.targets.target import Target
 from defend.threats.rows import per_image
@@ -70,15 +70,15 @@ def search(
         else:
             logits, gradient = target.gradient(s.point, aim.loss, s.y, s.goal)
         now, loss = aim.lead(logits, s.y, s.goal), aim.loss(logits, s.y, s.goal)
-        done = target.decided(now, logits)
-        closer = (done | (now > lead[s.index])).nonzero()[:, 0]
-        rows = s.index[closer]
-        best[rows], lead[rows] = s.point[closer], now.masked_fill(done, math.inf)[closer]
+        now = now.masked_fill(target.decided(now, logits), math.inf)
+        if closer := Chosen(now > lead[s.index]):
+            closer.copy(best, s.point, s.index)
+            closer.copy(lead, now, s.index)
         if last:
             break
         s.size, s.loss = pace(step, s.size, loss > s.loss), loss
         s.point = ball.step(s.point, gradient, per_image(s.size, x), s.x)
-        if len(s := s.keep(~done)) == 0:
+        if target.backend.looks_after(step) and not (s := s.keep(lead[s.index] < math.inf)):
             break
     return best, lead
 

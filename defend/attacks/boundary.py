@@ -8,10 +8,12 @@ from torch import Tensor
 
 from defend.attacks.planes import Method, Planes, Walkers
 from defend.attacks.refinement import slide
+from defend.attacks.rows import Chosen
 from defend.targets.margins import margin, pair_margin, rivals, soft_margin
 from defend.targets.target import Target
 
 _MOST_LANDINGS = 4  # steps to get back across the boundary after the last slide
+_STEPS_UNSEEN = 3
 
 
 def _leader_margin(logits: Tensor, y: Tensor) -> Tensor:
@@ -25,9 +27,9 @@ def nearest_mistakes(
     planes, index = Planes(target, method, x), torch.arange(len(x), device=x.device)
     best, iterations = start.flatten(1).clone(), torch.zeros_like(y)
     crossed, zero = iterations.bool(), x.new_zeros(len(x))
-    s = Walkers(
-        index, x.flatten(1), y, best.clone(), zero + math.inf, zero + (not method.refine), zero
-    )
+    spent, nearest = zero + (not method.refine), zero + math.inf
+    s = Walkers(index, x.flatten(1), y, best.clone(), nearest, spent, zero, ~crossed)
+    seeking = True  # whether some image has yet to cross, as of the last look
     for step in itertools.count():
         choosing = step == 0 or not method.refine
         images = s.point.reshape(-1, *x.shape[1:])
@@ -36,24 +38,31 @@ def nearest_mistakes(
         radius, tolerance = planes.ball.distance(s.point, s.x), target.tolerance(logits)
         hit = plane.f > tolerance if step else target.predict(images, logits) != s.y
 
-        closer = hit & (radius < s.nearest)
+        closer = hit & (radius < s.nearest) & s.walking
         s.nearest = torch.where(closer, radius, s.nearest)
-        found = s.nearest.isfinite()
-        saved = (closer | ~found).nonzero()[:, 0]
-        best[s.index[saved]], crossed[s.index], iterations[s.index] = s.point[saved], found, step
+        found = s.nearest < math.inf
+        Chosen(closer | (~found & s.walking)).copy(best, s.point, s.index)
+        crossed[s.index], iterations[s.index] = found, iterations[s.index] + s.walking
 
         landing = found & (s.spent >= 1 - 1e-6)
         hopeless = (radius - plane.f / plane.slope > s.nearest) | (s.landings >= _MOST_LANDINGS)
-        done = (s.nearest == 0) | (landing & (hit | hopeless)) | (~found & (step >= method.steps))
-        if done.all():
-            break
+        done = (s.nearest == 0) | (landing & (hit | hopeless))
+        s.walking &= ~(done | ~found) if step >= method.steps else ~done
+        if looks := target.backend.looks_after(step, _STEPS_UNSEEN):
+            if not s.walking.any():
+                break
+            seeking = bool((~found & s.walking).any())
         if choosing:
-            planes.choose_class(s, plane, (~found & ~done).nonzero()[:, 0], logits)
-        s.landings += landing
-        if (rows := found & ~landing & ~done).any():
-            s.point[rows], used = slide(planes.ball, s.keep(rows), plane.keep(rows))
-            s.spent[rows] += used / method.refine
-        if (rows := (~found | landing) & ~done).any():
-            s.point[rows] = planes.cross(s.keep(rows), plane.keep(rows), tolerance[rows], step)
-        s = s.keep(~done)
-    return best.reshape(x.shape), crossed, iterations
+            planes.choose_class(s, plane, ~found & s.walking, logits)
+        onward = found & ~landing
+        if method.refine and (sliding := Chosen(onward & s.walking)):
+            point, used = slide(planes.ball, sliding.of(s), sliding.of(plane))
+            sliding.put(s.point, point)
+            sliding.put(s.spent, sliding.of(s.spent) + used / method.refine)
+        # Once all have crossed, an image that is ready to land waits for the next look.
+        if (looks or seeking) and (crossing := Chosen(~onward & s.walking)):
+            s.landings += landing
+            given = crossing.of(s), crossing.of(plane), crossing.of(tolerance)
+            crossing.put(s.point, planes.cross(*given, step))
+        s = s.keep(s.walking) if looks else s
+    return best.reshape(x.shape), crossed, iterations - 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from defend.attacks.rows import Search
+from defend.attacks.rows import Chosen, Search
 from defend.targets.margins import margin, pair_margin
 from defend.targets.target import Target
 from defend.threats.threat import Ball
@@ -42,13 +42,15 @@ def fab(
     ball, rows = ball.fitted(x.flatten(1)), torch.arange(len(x), device=x.device)
     best, nearest = start.flatten(1).clone(), x.new_full((len(x),), math.inf)
     s = _Jumpers(rows, x.flatten(1), y, best.clone(), goal)
-    for _ in range(steps):
+    for step in range(steps):
         logits, w = target.gradient(s.point.reshape(-1, *x.shape[1:]), pair_margin, s.y, s.goal)
         w, f = w.flatten(1), pair_margin(logits, s.y, s.goal)
         fooled = margin(logits, s.y) > target.tolerance(logits)
         distance = ball.distance(s.point, s.x).masked_fill_(~fooled, math.inf)
-        closer = (distance <= nearest[s.index]).nonzero()[:, 0]
-        best[s.index[closer]], nearest[s.index[closer]] = s.point[closer], distance[closer]
+        so_far = nearest[s.index]
+        closer = Chosen((distance <= so_far) & (so_far > ball.size))
+        closer.copy(best, s.point, s.index)
+        closer.copy(nearest, distance, s.index)
 
         point = torch.where(fooled[:, None], torch.lerp(s.x, s.point, _RETREAT), s.point)
         here, home = (
@@ -61,6 +63,6 @@ def fab(
         s.point = ball.box.clip(torch.lerp(*ends, pull))
         if reach < math.inf:
             s.point = ball.scaled(reach).project(s.point, s.x)
-        if len(s := s.keep(distance > ball.size)) == 0:
+        if target.backend.looks_after(step) and not (s := s.keep(nearest[s.index] > ball.size)):
             break
     return best.reshape(x.shape)

@@ -6,12 +6,14 @@ stand in. `surrogate` is a model whose gradient is used in place of the model's 
 """
 
 import math
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from defend.attacks.ascent import GOAL, narrowing, scheduled, search
+from defend.attacks.rows import Chosen
 from defend.attacks.setting import attacking
 from defend.errors import require
 from defend.targets.adapter import Model
@@ -43,18 +45,21 @@ def with_pgd(
 ) -> Tensor:
     """PGD on one block. Each restart, and each member of a union, gets the images that are left."""
     best, closest = x.clone(), x.new_full((len(x),), -math.inf)
-    for ball in [*threat.members] * restarts:
-        if len(live := (closest < math.inf).nonzero()[:, 0]) == 0:
+    together, live = target.backend.copies(x, restarts), torch.arange(len(x), device=x.device)
+    for turn, (begun, ball) in enumerate(product(range(0, restarts, together), threat.members)):
+        if turn and len(live := (closest < math.inf).nonzero()[:, 0]) == 0:
             break
-        given = target, x[live], y[live], ball, ball.sample(x[live], generator)
+        rows = live.repeat(min(together, restarts - begun))
+        given = target, x[rows], y[rows], ball, ball.sample(x[rows], generator)
         if step_size is None:
-            point, lead = narrowing(*given, steps)
+            points, leads = narrowing(*given, steps)
         else:
-            point, lead = search(
-                *given, steps + 1, scheduled([step_size * threat.unit(ball)] * steps)
-            )
-        closer = lead > closest[live]
-        best[live[closer]], closest[live[closer]] = point[closer], lead[closer]
+            pace = scheduled([step_size * threat.unit(ball)] * steps)
+            points, leads = search(*given, steps + 1, pace)
+        for point, lead in zip(points.split(len(live)), leads.split(len(live)), strict=True):
+            closer = Chosen(lead > closest[live])
+            closer.copy(best, point, live)
+            closer.copy(closest, lead, live)
     return best
 
 

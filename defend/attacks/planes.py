@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from defend.attacks.rows import Rows, Search
+from defend.attacks.rows import Chosen, Rows, Search
 from defend.targets.margins import logit_of, pair_margin, rivals
 from defend.targets.target import Target
 from defend.threats.rows import extent, uniform
@@ -48,6 +48,7 @@ class Walkers(Search):
     nearest: Tensor  # the distance of the closest mistake so far
     spent: Tensor  # the share of the refinement that is used up
     landings: Tensor  # steps since then, to end on the far side of the boundary
+    walking: Tensor  # false once the image is finished, until it is dropped
 
 
 @dataclass
@@ -75,26 +76,29 @@ class Planes:
         """A plane holds only nearby, and a defended model's first one lies far off."""
         return self.range * self.ball.trusted_step(min(step, 50), self.shape.numel())
 
-    def choose_class(self, s: Walkers, plane: Plane, rows: Tensor, logits: Tensor) -> None:
-        """In `rows`, replace the leading rival's plane wherever another class's is nearer."""
+    def choose_class(self, s: Walkers, plane: Plane, wanted: Tensor, logits: Tensor) -> None:
+        """Where `wanted`, replace the leading rival's plane if another class's is nearer."""
         count = min(self.method.candidates or self.target.classes, self.target.classes - 1)
         values, classes = rivals(logits, s.y).topk(count)
         gaps = logit_of(logits, s.y)[:, None] - values
         steepest_seen, distance = plane.slope.clone(), -plane.f / plane.slope
         # Planes far beyond the longest step are too rough to choose between.
-        rows = rows[~(distance[rows] > 4 * self.longest(0))]
+        wanted = wanted & ~(distance > 4 * self.longest(0))
         for rank in range(1, count):
             if self.method.candidates is not None:
-                rows = rows[(gaps[:, rank] < _STEEPER * steepest_seen * distance)[rows]]
-            if len(rows) == 0:
+                wanted = wanted & (gaps[:, rank] < _STEEPER * steepest_seen * distance)
+            if not (tried := Chosen(wanted)):
                 return
-            images = s.point[rows].reshape(-1, *self.shape)
-            _, gradient = self.target.gradient(images, pair_margin, s.y[rows], classes[rows, rank])
-            other = self.at(images.flatten(1), -gaps[rows, rank], gradient)
-            steepest_seen[rows] = torch.maximum(steepest_seen[rows], other.slope)
-            nearer = -other.f / other.slope < distance[rows]
-            won, other = rows[nearer], other.keep(nearer)
-            plane.f[won], plane.w[won], distance[won] = other.f, other.w, -other.f / other.slope
+            point, y, rival = tried.of(s.point), tried.of(s.y), tried.of(classes[:, rank])
+            _, gradient = self.target.gradient(
+                point.reshape(-1, *self.shape), pair_margin, y, rival
+            )
+            other = self.at(point, -tried.of(gaps[:, rank]), gradient)
+            tried.put(steepest_seen, torch.maximum(tried.of(steepest_seen), other.slope))
+            far, rows = -other.f / other.slope, tried.of(torch.arange(len(s), device=y.device))
+            nearer = Chosen((far < tried.of(distance)) & tried.of(wanted))
+            for into, values in ((plane.f, other.f), (plane.w, other.w), (distance, far)):
+                nearer.copy(into, values, rows)
 
     def cross(self, s: Walkers, plane: Plane, tolerance: Tensor, step: int) -> Tensor:
         """The step to just past the plane."""
@@ -110,8 +114,8 @@ class Planes:
             size = ball.length(move)
             cap = torch.where(landing, _LANDING_REACH * s.nearest, longest)
             move *= (cap / size.clamp_min(1e-12)).clamp_(max=1)[:, None]
-            if (flat := size == 0).any():
+            if flat := Chosen(size == 0):
                 # No gradient here, so look nearby. One pattern for all keeps images independent.
                 noise = uniform(move[:1], self.target.backend.generator(step))
-                move[flat] = longest * ball.direction(noise)
+                flat.put(move, longest * ball.direction(noise))
         return ball.box.clip(move.add_(s.point))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from defend.attacks.ascent import climb
 from defend.targets.margins import soft_margin
-from defend.targets.target import Target, attack_all, examine
+from defend.targets.target import Target, attack_all, best_device, examine
 from defend.threats.rows import per_image, rescaled
 from defend.threats.threat import Ball, Threat
 
@@ -27,7 +27,11 @@ def _with_momentum(target: Target, x: Tensor, y: Tensor, ball: Ball) -> Tensor:
 
 
 def transfer(
-    models: Sequence[nn.Module], inputs: Sequence[Tensor], y: Tensor, threat: Threat
+    models: Sequence[nn.Module],
+    inputs: Sequence[Tensor],
+    y: Tensor,
+    threat: Threat,
+    device: str | torch.device | None,
 ) -> Tensor:
     """(source, target, member, image): the target's verdict on the source's example.
 
@@ -43,7 +47,12 @@ def transfer(
 
     with ExitStack() as held:
         pairs = [
-            (held.enter_context(examine(model, x, threat.box)), x)
+            (
+                held.enter_context(
+                    examine(model, x, threat.box, device=best_device(device, x, model))
+                ),
+                x,
+            )
             for model, x in zip(models, inputs, strict=True)
         ]
         clean, rows = [right(*pair) for pair in pairs], []

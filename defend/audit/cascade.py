@@ -7,6 +7,7 @@ from torch import Tensor
 
 from defend.attacks.ascent import MISTAKE_BY_GOAL, adaptive, narrowing, search
 from defend.attacks.fab import fab
+from defend.attacks.rows import Chosen
 from defend.attacks.square import square
 from defend.audit.plans import Stage
 from defend.targets.margins import margin, rivals
@@ -14,7 +15,7 @@ from defend.targets.target import SEARCH_DRAWS, Target
 from defend.threats.threat import Ball
 from defend.threats.union import best_of
 
-_SMALLEST_GROUP = 12
+_SMALLEST_GROUP, _ACCELERATOR_GROUP = 12, 64
 _REAL_LOSS = 0.1  # of accuracy: a randomised model's verdict moves by less through luck alone
 
 
@@ -26,19 +27,24 @@ class Cascade:
         self.target, self.x, self.y, self.ball, self.skip = target, x, y, ball, skip
         self.worst, self.right = x.clone(), x.new_ones(len(x))
         self.lead = torch.full_like(self.right, -math.inf)
-        self.broken_by: list[str | None] = [None] * len(x)
+        self._attacks: list[str] = []
+        self._breaker = torch.zeros_like(y)  # 0, or the place in `_attacks` counted from 1
         self._searched = False
         self.offer("clean", x)
 
+    @property
+    def broken_by(self) -> list[str | None]:
+        """For each image, the attack that broke it first."""
+        names = [None, *self._attacks]
+        return [names[place] for place in self._breaker.tolist()]
+
     def _open(self) -> Tensor:
         """A few draws can all be wrong by chance, so every image gets one real search first."""
-        everything = self.target.randomised and not self._searched
-        return ((self.right > 0) | everything).nonzero()[:, 0]
+        return (self.right > 0) | (self.target.randomised and not self._searched)
 
     def offer(self, attack: str, points: Tensor, where: Tensor | None = None) -> None:
         """Try another attack's `points`, one for each image or only `where` says."""
-        rows = self._open()
-        if len(rows := rows if where is None else rows[where[rows]]):
+        if len(rows := (self._open() if where is None else self._open() & where).nonzero()[:, 0]):
             self._judge(attack, rows, self.ball.project(points[rows], self.x[rows]))
 
     def _judge(self, attack: str, rows: Tensor, points: Tensor) -> Tensor:
@@ -46,10 +52,12 @@ class Cascade:
         right, lead = self.target.verdict(points, self.y[rows], 2 * SEARCH_DRAWS)
         hit = right < self.right[rows] - _REAL_LOSS
         worse = (lead > self.lead[rows]) | (hit & (not self.target.randomised))
-        rows, right = rows[worse], right[worse]
-        self.worst[rows], self.lead[rows], self.right[rows] = points[worse], lead[worse], right
-        for row in rows[right <= 0.5].tolist():
-            self.broken_by[row] = self.broken_by[row] or attack
+        better = Chosen(worse)
+        for into, values in ((self.worst, points), (self.lead, lead), (self.right, right)):
+            better.copy(into, values, rows)
+        self._attacks.append(attack)
+        first = worse & (right <= 0.5) & (self._breaker[rows] == 0)
+        self._breaker[rows] += first * len(self._attacks)
         return hit
 
     def _attack(self, stage: Stage, rows: Tensor, generator: torch.Generator) -> Tensor:
@@ -64,7 +72,7 @@ class Cascade:
         if stage.attack == "apgd":
             return search(target, x, y, ball, start, stage.steps, pace)[0]
         likeliest = rivals(target.logits(self.x[rows]), self.y[rows]).topk(max(ranks) + 1).indices
-        goal = likeliest[:, ranks].T.flatten()
+        goal = torch.cat([likeliest[:, rank] for rank in ranks])
         if stage.attack == "fab":
             points = ball.project(fab(target, x, y, goal, ball, start, stage.steps, stage.reach), x)
         elif stage.attack == "narrowing":
@@ -79,12 +87,14 @@ class Cascade:
         The search moves on to the next group only if it broke an image in the harder half of
         this one.
         """
-        standing, self._searched = self._open(), True
+        standing, self._searched = self._open().nonzero()[:, 0], True
         rows = standing[~self.skip[standing]]
         if len(rows) == 0 or self.ball.size == 0 or min(stage.ranks) >= self.target.classes - 1:
             return
         # Skipped images count toward the group's size, so that skipping them costs no strength.
         size = max(_SMALLEST_GROUP, math.ceil(stage.share * len(standing)))
+        if stage.attack != "square":  # which fills an accelerator with its proposals
+            size = max(size, self.target.backend.copies(self.x[:1], _ACCELERATOR_GROUP))
         for group in rows[self.lead[rows].argsort(descending=True, stable=True)].split(size):
             hit = self._judge(stage.attack, group, self._attack(stage, group, generator))
             if not hit[size // 2 :].any():
@@ -94,5 +104,6 @@ class Cascade:
         """Judge a randomised model on fresh draws, which played no part in choosing the points."""
         if self.target.randomised:
             self.right = self.target.verdict(self.worst, self.y)[0]
-            pairs = zip(self.broken_by, self.right.tolist(), strict=True)
-            self.broken_by = [None if right > 0.5 else by or "apgd" for by, right in pairs]
+            self._attacks.append("apgd")
+            breaker = self._breaker.where(self._breaker > 0, len(self._attacks))
+            self._breaker = breaker * (self.right <= 0.5)

@@ -27,7 +27,7 @@ from defend.data.splits import sample
 from defend.errors import look_up, require
 from defend.targets.adapter import Model
 from defend.targets.defaults import AUTO, trained_threat
-from defend.targets.target import Target, examine
+from defend.targets.target import Target, best_device, examine
 from defend.threats.box import Bounds
 from defend.threats.budgets import Budget, sweep_sizes, threat_of
 from defend.threats.norms import L2, Linf
@@ -133,6 +133,7 @@ def evaluate(
     traced = {*sizes} - {0, threat.size} if effort == "full" and epsilons is not None else set()
     indices = sample(len(given), n or len(given), seed)
 
+    device = best_device(device, given.sample, module, surrogate)
     with examine(
         module, given.sample, box, surrogate=surrogate, device=device, seed=seed
     ) as target:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal
 
 from defend.errors import look_up
@@ -94,8 +95,17 @@ PLANS = {
 }
 
 
+def _side_by_side(stages: list[Stage]) -> list[Stage]:
+    """Neighbours that differ only in the classes that they aim for become one stage."""
+    return [
+        replace(kind, ranks=tuple(rank for stage in alike for rank in stage.ranks))
+        for kind, alike in groupby(stages, lambda stage: replace(stage, ranks=()))
+    ]
+
+
 def stages_for(ball: Ball, effort: Effort, target: Target) -> list[Stage]:
     usual, further = PLANS["randomised" if target.randomised else ball.plan]
     if target.source == "fitted" and not target.randomised:
         usual = usual + _BLIND
-    return look_up("effort", effort, {"default": usual, "full": usual + further})
+    stages = look_up("effort", effort, {"default": usual, "full": usual + further})
+    return stages if target.backend.reads_freely else _side_by_side(stages)

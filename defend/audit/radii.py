@@ -8,6 +8,7 @@ from torch import Tensor
 
 from defend.attacks.deepfool import Status, deepfool_block
 from defend.attacks.planes import Method
+from defend.attacks.rows import Chosen
 from defend.audit.cascade import Cascade
 from defend.audit.plans import Stage
 from defend.targets.target import Target
@@ -26,11 +27,11 @@ class Radii:
 
     def note(self, points: Tensor, mistakes: Tensor, within: float = math.inf) -> None:
         """`within` is a size that the points are known to obey, though rounding may say not."""
-        distance = self.ball.distance(points, self.x).cpu().double().clamp(max=within)
-        closer = mistakes.cpu() & (distance < self.radius)
+        known = self.ball.distance(points, self.x).where(mistakes, math.nan)
+        distance = known.cpu().double().clamp(max=within)
+        closer = distance < self.radius
         self.radius = torch.where(closer, distance, self.radius)
-        rows = closer.nonzero()[:, 0].to(self.x.device)
-        self.nearest[rows] = points[rows]
+        Chosen(closer.to(self.x.device)).copy(self.nearest, points)
 
     def draw_in(self, cascade: Cascade) -> None:
         """The cascade's hits use its whole budget. Where they are news, bring them closer."""

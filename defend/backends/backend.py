@@ -1,11 +1,13 @@
 """Everything that depends on the kind of device."""
 
+import multiprocessing
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,11 @@ from torch import Tensor, nn
 from defend.backends import kernels, ranks
 from defend.backends.precision import Precision, full_precision, has_fast_bfloat16
 from defend.backends.tuning import Pick, fastest
-from defend.errors import DefendError
+from defend.errors import require
 
 _CPU_BLOCK_VALUES = 1024 * 784
+_STEPS_UNSEEN = 10  # of a search on an accelerator, between two looks at it
+_MOST_WORKERS = 4
 
 
 @dataclass(frozen=True)
@@ -25,25 +29,32 @@ class Backend:
     device: torch.device
 
     @staticmethod
-    def choose(name: str | torch.device | None, home: torch.device | None = None) -> "Backend":
-        """The named device; or else `home`, if that is an accelerator; or else CUDA if present."""
+    def choose(
+        name: str | torch.device | None, home: torch.device | None = None, *dtypes: torch.dtype
+    ) -> "Backend":
+        """The named device; or else `home`, if that is an accelerator; or else any accelerator.
+
+        One that cannot hold all the `dtypes`, as Apple's cannot hold float64, is passed over.
+        """
         if name is None and home is not None and home.type != "cpu":
             return Backend(home)
-        if name is None:
-            name = "cuda" if torch.cuda.is_available() else "cpu"
+        chosen = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         try:
-            return Backend(torch.zeros(1, device=name).device)
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise DefendError(f"Device {name!r} cannot be used: {error}".splitlines()[0]) from error
+            tried = [
+                torch.zeros(1, dtype=dtype, device=chosen) for dtype in (torch.float32, *dtypes)
+            ]
+        except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+            require(name is None, f"Device {name!r} cannot be used: {error}".splitlines()[0])
+            return Backend(torch.device("cpu"))
+        return Backend(tried[0].device)
 
     @property
     def _is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
     @property
-    def _has_generator(self) -> bool:
-        """Whether the device has a global generator beside the CPU's."""
-        return self.device.type == "cuda"
+    def _module(self) -> Any:
+        return torch.get_device_module(self.device)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -51,7 +62,7 @@ class Backend:
         hardware = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
         hardware += f", {torch.get_num_threads()} of {os.cpu_count()} threads"
         if not self._is_cpu:
-            named = getattr(torch.get_device_module(self.device), "get_device_name", str)
+            named = getattr(self._module, "get_device_name", str)
             hardware = f"{named(self.device)}; {hardware}"
         return {
             "defend": version("defend"),
@@ -67,28 +78,31 @@ class Backend:
     def seed(self, seed: int) -> None:
         """Seed the global generators that `isolated` restores, and no others."""
         torch.default_generator.manual_seed(seed)
-        if self._has_generator:
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        if not self._is_cpu:
+            self._module.set_rng_state(self.generator(seed).get_state(), self.device)
 
     def generator_states(self) -> dict[str, Tensor]:
-        own = {"cuda": torch.cuda.get_rng_state(self.device)} if self._has_generator else {}
+        own = {} if self._is_cpu else {self.device.type: self._module.get_rng_state(self.device)}
         return {"cpu": torch.get_rng_state(), **own}
 
     def restore_generators(self, states: dict[str, Tensor]) -> None:
         torch.set_rng_state(states["cpu"])
-        if self._has_generator and "cuda" in states:
-            torch.cuda.set_rng_state(states["cuda"], self.device)
+        if not self._is_cpu and self.device.type in states:
+            self._module.set_rng_state(states[self.device.type], self.device)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Gradients on and autocast off, whatever the caller set; generators restored after."""
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(self.device.type, enabled=False),
-            torch.random.fork_rng([self.device] if self._has_generator else []),
-        ):
-            yield
+        states = self.generator_states()
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                yield
+        finally:
+            self.restore_generators(states)
 
     @contextmanager
     def exact(self, model: nn.Module) -> Iterator[None]:
@@ -132,6 +146,34 @@ class Backend:
         """How many input values an attack holds its state for at once."""
         return _CPU_BLOCK_VALUES * (1 if self._is_cpu else 16)
 
+    @property
+    def reads_freely(self) -> bool:
+        """Whether a value can be read at no cost. An accelerator must first finish all its work."""
+        return self._is_cpu
+
     def surely(self, condition: Tensor) -> bool:
         """Whether all of `condition` holds; always False where asking would stall the device."""
-        return self._is_cpu and bool(condition.all())
+        return self.reads_freely and bool(condition.all())
+
+    def looks_after(self, step: int, every: int = _STEPS_UNSEEN) -> bool:
+        """Whether a search should now see which of its images are finished, and drop those."""
+        return self.reads_freely or (step + 1) % every == 0
+
+    def copies(self, x: Tensor, most: int) -> int:
+        """How many tries for each of `x` to run side by side. A CPU gains nothing by that."""
+        return 1 if self._is_cpu else max(1, min(most, self.block_values // max(1, x.numel())))
+
+    def receive(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """On this device. A copy to an accelerator goes on while the host does."""
+        return tensor.to(self.device, dtype, non_blocking=not self._is_cpu)
+
+    def feeding(self, x: Tensor) -> dict[str, Any]:
+        """A loader's keywords for streaming inputs like `x` here."""
+        if self._is_cpu or x.device.type != "cpu":
+            return {}
+        # Workers that are not forked run the user's script again, which it may not expect.
+        method = (
+            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+        )
+        workers = min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) * (method == "fork")
+        return {"num_workers": workers, "pin_memory": self.device.type != "mps"}

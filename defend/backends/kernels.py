@@ -80,10 +80,19 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor.view(*args, **kwargs)
 
 
+def _flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The gradient comes back in the input's layout: activations are slow on a mix of two."""
+    if input.grad_fn and input.dim() == 4 and input.stride(1) == 1:
+        input.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return input.flatten(*args, **kwargs)
+
+
 _SAME_RESULT: dict[Any, Callable[..., Tensor]] = {
     F.conv2d: _conv2d,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
+    Tensor.flatten: _flatten,
+    torch.flatten: _flatten,
 }
 
 

@@ -13,7 +13,6 @@ from torch import nn
 
 from defend import catalog, plugins
 from defend.audit.plans import Effort
-from defend.backends.backend import Backend
 from defend.commands.live import followed
 from defend.commands.output import FILES, publish_results, show
 from defend.commands.ranking import MOST_MODELS, ranked
@@ -167,7 +166,7 @@ def compare(
     entries = list({(entry.file, entry.family): entry for entry in opened}.values())
     models = [
         (
-            e.model.to(Backend.choose(device).device),
+            e.model,
             replace(e.card, reading=reading.over(e.card.reading)),
         )
         for e in entries
@@ -186,7 +185,8 @@ def compare(
     effort = effort or mode(entry.stored.get("effort", Evaluation.effort) for entry in entries)
     how = Evaluation(threat.spec, min(n, len(test)), effort)
     wanted = [
-        Measurement(e.model, of, own, how) for e, (own, of) in zip(entries, sets, strict=True)
+        Measurement(e.model, of, own, how, device)
+        for e, (own, of) in zip(entries, sets, strict=True)
     ]
     names = [file_digest(e.file) if e.file else e.card.model.name for e in entries]
     facts = {"models": names, "test": test.digest, **asdict(how)}
@@ -201,7 +201,7 @@ def compare(
         ]
         rows = torch.tensor(runs[0]["images"]["index"])
         inputs, y = [own.inputs(rows) for own, _ in sets], test.labels
-        results = ranked(runs, [entry.model for entry in entries], inputs, y[rows], threat)
+        results = ranked(runs, [entry.model for entry in entries], inputs, y[rows], threat, device)
         results["command"] = command
         publish_results(out, results)
         show(out, results)

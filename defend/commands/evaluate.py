@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from defend.backends.backend import Backend
 from defend.commands.live import followed
 from defend.commands.output import FILES, save, show
 from defend.commands.subject import Measurement, ModelChoice, code_of, relative
@@ -37,14 +36,14 @@ def _task(
     reading: ReadingChoice,
     bounds: str | None,
     how: Evaluation,
-    backend: Backend,
+    device: str | None,
 ) -> _Task:
     (model, card), file = choice.read(), choice.file
     ends = card.bounds if bounds is None else tables.bounds(bounds, "--bounds")
     card = replace(card, bounds=ends, reading=reading.over(card.reading))
     eps = trained_threat(model, Box.of(ends)) if how.eps is None else how.eps
     how = replace(how, eps=threat_of(eps, ends).spec)
-    data, [(test, card)] = test_sets([(model.to(backend.device), card)], data and data_name(data))
+    data, [(test, card)] = test_sets([(model, card)], data and data_name(data))
     weights, made = file_digest(file) if file else weights_digest(model), card.model
     config = {
         "variant": choice.name,
@@ -54,7 +53,7 @@ def _task(
         "evaluate": asdict(how),
         "sha256": code_of(model, card) | how.digests | {"weights": weights, "test": test.digest},
     }
-    return _Task(choice, Measurement(model, card, test, how), config)
+    return _Task(choice, Measurement(model, card, test, how, device), config)
 
 
 def _record(task: _Task, reading: ReadingChoice, out: Path, session: Session) -> Record:
@@ -89,8 +88,7 @@ def assess(
     upload: Collection[str],
 ) -> None:
     """By default on the data and against the threat that each model was trained for."""
-    backend = Backend.choose(device)
-    tasks = [_task(each, data, reading, bounds, how, backend) for each in choice.each()]
+    tasks = [_task(each, data, reading, bounds, how, device) for each in choice.each()]
     title = (
         tasks[0].choice.name
         if len(tasks) == 1

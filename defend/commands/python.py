@@ -184,6 +184,7 @@ def compare(
     n: int | None = None,
     bounds: Bounds = AUTO,
     attacks: Sequence[OwnAttack] | Mapping[str, OwnAttack] = (),
+    device: str | torch.device | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> Comparison:
@@ -204,8 +205,10 @@ def compare(
     require(all(other.spec == box.spec for other in others), "These models have different bounds.")
     threat = threat_of(widest(trained_threat(m, box) for m in modules) if eps is None else eps, box)
     how: dict[str, Any] = {"effort": effort, "n": n, "attacks": attacks, "seed": seed}
-    reports = [evaluate(m, given.source, threat, progress=progress, **how) for m in modules]
+    reports = [
+        evaluate(m, given.source, threat, device=device, progress=progress, **how) for m in modules
+    ]
     runs = [unsaved(str(name), record_of(r)) for name, r in zip(named, reports, strict=True)]
     assert isinstance(given.source, Held)
     x, y = given.source.part(reports[0].indices).tensors()
-    return Comparison(ranked(runs, modules, [x] * len(modules), y, threat))
+    return Comparison(ranked(runs, modules, [x] * len(modules), y, threat, device))

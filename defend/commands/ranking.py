@@ -32,9 +32,10 @@ def ranked(
     inputs: Sequence[Tensor],
     y: Tensor,
     threat: Threat,
+    device: str | torch.device | None,
 ) -> Record:
     """The results of a comparison. `inputs` holds the audited images in each model's shape."""
-    right = transfer(models, inputs, y, threat)
+    right = transfer(models, inputs, y, threat, device).cpu()
     # An example from another model is an attack too, so its hits count.
     runs = [
         with_verdicts(run, "transfer", right[:, i].amin(0).tolist()) for i, run in enumerate(runs)

@@ -6,6 +6,7 @@ from functools import cached_property
 from os.path import relpath
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from defend import plugins
@@ -84,6 +85,7 @@ class Measurement:
     card: Card
     test: Held
     how: Evaluation
+    device: str | torch.device | None
 
     @cached_property
     def key(self) -> str:
@@ -113,6 +115,6 @@ class Measurement:
     def take(self) -> Record:
         how: Facts = vars(self.how) | {"bounds": self.card.bounds, "progress": True}
         how["attacks"] = [*map(attack_function, how["attacks"])]
-        report = evaluate(self.model, self.test, **how)
+        report = evaluate(self.model, self.test, device=self.device, **how)
         facts = {"identity": [self.key, self.attacks_key], "test_sha256": self.test.digest}
         return facts | {"class_names": self.card.class_names} | record_of(report)

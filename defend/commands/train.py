@@ -117,7 +117,9 @@ class Experiment:
 
     def _measurement(self, job: Job) -> Measurement:
         inputs, how = self.inputs[job.label], replace(job.evaluate, eps=job.eps)
-        return Measurement(self.model(job.label), inputs.card, inputs.test, how)
+        return Measurement(
+            self.model(job.label), inputs.card, inputs.test, how, self.backend.device
+        )
 
     def _stored(self, job: Job) -> Record | None:
         """The job's evaluation, if it was made of these weights in the way that is asked for."""
@@ -178,10 +180,12 @@ def opened(
     recipe: Recipe, out: Path | None, device: str | None, upload: Collection[str]
 ) -> Iterator[Experiment]:
     """Check every job, and then hold the output folder."""
-    chosen, load = Backend.choose(device), cache(read_data)
+    load = cache(read_data)
     variants = {job.name: job for job in recipe.jobs}
     prepared = {name: prepare(job, load) for name, job in variants.items()}
     inputs = {job.label: replace(prepared[job.name], job=job) for job in recipe.jobs}
+    dtypes = (given.train.inputs(slice(1)).dtype for given in prepared.values())
+    chosen = Backend.choose(device, None, *dtypes)
     parts = {label: given.identity for label, given in inputs.items()}
     out = out or from_first(default_folder, recipe.name, parts)
     with followed(out, parts, FILES) as live:

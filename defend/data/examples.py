@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from defend.backends.backend import Backend
 from defend.data import loaders
 from defend.data.held import Batch, Held
 from defend.data.loaders import Stream
@@ -32,15 +33,17 @@ class Examples:
     extremes: Tensor  # two rows: the least and the greatest value of each feature
     soft: bool  # whether batches may have rows of probabilities as their labels
     places: Tensor | None = None  # each example's index in the user's data set, under a sampler
+    feeding: dict[str, Any] = field(default_factory=dict)  # keywords of a `Dataset`'s loader
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def to(self, device: torch.device) -> "Examples":
-        """Held on `device`, if it fits there with room to spare."""
-        if not isinstance(self.source, Held) or self.source.values.nbytes > loaders.MOST_HELD:
-            return self
-        return replace(self, source=self.source.to(device))
+    def to(self, backend: Backend) -> "Examples":
+        """Held on its device if it fits there with room to spare, or ready to stream there."""
+        if not isinstance(self.source, Held):
+            return replace(self, feeding=backend.feeding(self.sample))
+        fits = self.source.values.nbytes <= loaders.MOST_HELD
+        return replace(self, source=self.source.to(backend.device)) if fits else self
 
     def batches(self, size: int, *, shuffle: bool = False) -> Iterator[Batch]:
         """Batches of `size`. A last single example joins the one before, for batch norm's sake."""
@@ -49,7 +52,9 @@ class Examples:
             sizes[-2:] = [size + 1]
         held = self.source
         if not isinstance(held, Held):
-            stream = loaders.batches(held, shuffle=shuffle, soft=self.soft)
+            # Batches that come at the right size are not copied, and so stay pinned.
+            feeding = self.feeding and self.feeding | {"batch_size": size}
+            stream = loaders.batches(held, shuffle=shuffle, soft=self.soft, **feeding)
             batches = loaders.regrouped(stream, sizes)
             yield from loaders.with_own_generator(batches) if shuffle else batches
             return

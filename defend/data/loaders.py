@@ -25,9 +25,15 @@ MOST_HELD = 2 << 30  # bytes; a larger `Dataset` is read again in each pass
 _BATCH = 256
 
 
-def batches(data: Stream, *, shuffle: bool = False, soft: bool = False) -> Iterator[Batch]:
+def batches(
+    data: Stream, *, shuffle: bool = False, soft: bool = False, **feeding: Any
+) -> Iterator[Batch]:
+    """`feeding` holds keywords for the loader of a `Dataset`. A user's own loader keeps its own."""
     if not isinstance(data, DataLoader):
-        data = DataLoader(data, _BATCH, shuffle=shuffle and not isinstance(data, IterableDataset))
+        options = {"batch_size": _BATCH, "shuffle": shuffle} | feeding
+        if isinstance(data, IterableDataset):  # each worker would give all of it
+            options |= {"shuffle": False, "num_workers": 0}
+        data = DataLoader(data, **options)
     for x, y in map(pair, data):
         x = as_inputs(x)
         yield x, as_labels(y, len(x), soft=soft)

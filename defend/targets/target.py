@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from defend.backends.backend import Backend
 from defend.backends.modules import lent, mode, placement
 from defend.data.tensors import check_classes
-from defend.errors import require
+from defend.errors import DefendError, require
 from defend.targets import outputs, surrogate
 from defend.targets.adapter import Adapted, Model, as_module, probe
 from defend.targets.gradients import Source, best_source
@@ -86,11 +86,11 @@ class Target:
         narrow = torch.finfo(self.model_dtype).bits < 32
         resolution = max(torch.finfo(self.model_dtype).eps, torch.finfo(self.dtype).eps)
         self._rounding = resolution * (2 if narrow else 128)
-        self._scale = float(_magnitude(first[:-1]).median())
         # A model that draws numbers may still repeat itself for a while.
         repeats = 2 if states == _generator_states(self.backend) else 30
         again = torch.stack([first, *(self.exact(probes) for _ in range(repeats))])
-        self._jitter = float((again - first).abs().max())
+        found = _magnitude(first[:-1]).median(), (again - first).abs().max()
+        self._scale, self._jitter = torch.stack(found).tolist()
         self.randomised = self._jitter > self._rounding * self._scale
         if self.randomised:
             self.draws, self._jitter = SEARCH_DRAWS, 0.0
@@ -162,7 +162,7 @@ class Target:
         if len(x) == 0:
             return x.new_zeros(0, self.classes)
         with torch.no_grad():
-            return torch.cat(self._each_batch(lambda batch: net(batch.to(dtype)), x)).to(self.dtype)
+            return _joined(self._each_batch(lambda batch: net(batch.to(dtype)), x)).to(self.dtype)
 
     def logits(self, x: Tensor) -> Tensor:
         """For a randomised model, their mean over several draws."""
@@ -183,7 +183,7 @@ class Target:
 
         def draw() -> list[Tensor]:
             logits, slopes = zip(*self._each_batch(differentiate, x, *rows), strict=True)
-            return [torch.cat(logits), torch.cat(slopes).nan_to_num_(0.0, 0.0, 0.0)]
+            return [_joined(logits), _joined(slopes).nan_to_num(0.0, 0.0, 0.0).contiguous()]
 
         logits, slopes = zip(*(draw() for _ in range(self.draws)), strict=True)
         return _mean(logits), _mean(slopes)
@@ -203,13 +203,16 @@ class Target:
         return (lead > self.tolerance(logits)) & (not self.randomised)
 
     def predict(self, x: Tensor, logits: Tensor | None = None) -> Tensor:
-        """The classes that the user's model gives. It sees a near tie again, alone."""
+        """The classes that the user's model gives. It sees a near tie again: on a CPU, alone."""
         logits = self.logits(x) if logits is None else logits
-        require(not logits.isnan().any(), "The model's outputs hold NaN on some of these inputs.")
         classes = logits.argmax(1)
-        if not self.randomised:
-            for i in (-margin(logits, classes) < self.tolerance(logits)).nonzero()[:, 0].tolist():
-                classes[i] = self.exact(x[i : i + 1])[0].argmax()
+        clear = -margin(logits, classes) >= (0 if self.randomised else self.tolerance(logits))
+        if len(ties := (~clear).nonzero()[:, 0]):
+            require(
+                not logits.isnan().any(), "The model's outputs hold NaN on some of these inputs."
+            )
+            for rows in ties.split(1 if self.backend.reads_freely else len(ties)):
+                classes[rows] = self.exact(x[rows]).argmax(1)
         return classes
 
     def verdict(self, x: Tensor, y: Tensor, draws: int = VERDICT_DRAWS) -> tuple[Tensor, Tensor]:
@@ -234,6 +237,10 @@ class Target:
 
 def _magnitude(logits: Tensor) -> Tensor:
     return logits.where(logits > outputs.MASKED, 0).abs().amax(1)
+
+
+def _joined(batches: Sequence[Tensor]) -> Tensor:
+    return batches[0] if len(batches) == 1 else torch.cat(list(batches))
 
 
 def _mean(draws: Sequence[Tensor]) -> Tensor:
@@ -261,6 +268,22 @@ def examine(
             held.enter_context(mode(each, training=False))
         backend.seed(seed)
         yield Target(module, x.to(backend.device), box, other)
+
+
+def best_device(
+    named: str | torch.device | None, x: Tensor, *models: Model | None
+) -> str | torch.device:
+    """The named device; or else an accelerator, if there is one on which these models run."""
+    modules = [as_module(model, x) for model in models if model is not None]
+    home, dtype = placement(modules[0], x)
+    device = Backend.choose(named, home, dtype, x.dtype).device
+    try:
+        for module in modules if named is None and device != home else ():
+            with lent(module, x, device, widen=False):
+                probe(module, x[:2].to(device))
+    except DefendError:  # such as a function that holds tensors of its own on the CPU
+        return home
+    return device
 
 
 def attack_all(

@@ -100,10 +100,10 @@ class Box:
         slack = 2 * max(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
         low, high = x.amin(0), x.amax(0)
         inside = (low + slack * low.abs() >= box.low) & (high - slack * high.abs() <= box.high)
-        require(
-            inside.all(),
-            f"The inputs span [{low.min():.4g}, {high.max():.4g}], outside the bounds "
-            f"{(self.pair and list(self.pair)) or 'that were given'}. If they are normalised, pass "
-            "raw pixels and move the normalisation into the model, as in "
-            "nn.Sequential(defend.Normalize(mean, std), model). Otherwise set bounds.",
-        )
+        if not inside.all():
+            raise DefendError(
+                f"The inputs span [{float(low.min()):.4g}, {float(high.max()):.4g}], outside the "
+                f"bounds {(self.pair and list(self.pair)) or 'that were given'}. If they are "
+                "normalised, pass raw pixels and move the normalisation into the model, as in "
+                "nn.Sequential(defend.Normalize(mean, std), model). Otherwise set bounds."
+            )

@@ -6,11 +6,16 @@ from torch import Tensor
 from defend.backends.backend import Backend
 
 _MOST_STEPS = 30
+_BLIND_STEPS = 14  # on an accelerator, which cannot stop early; they suffice but for rare rows
 _USUALLY_FILLED = 64
 
 
 def _total(v: Tensor) -> Tensor:
     return v.sum(1, keepdim=True)
+
+
+def _most_steps(v: Tensor) -> int:
+    return _MOST_STEPS if Backend(v.device).reads_freely else _BLIND_STEPS
 
 
 def _tolerance(v: Tensor) -> float:
@@ -29,7 +34,7 @@ def grown(
     The sum is concave and piecewise linear in t, so Newton's method reaches t from below, and
     exactly. Where `need` is out of reach, every entry that can move ends at its limit.
     """
-    steps = steps or _MOST_STEPS
+    steps = steps or _most_steps(need)
     rate = speed if worth is None else speed * worth
     t, reached, free = torch.zeros_like(need), torch.zeros_like(need), limit.sign()
     for step in range(1, steps + 1):
@@ -52,7 +57,7 @@ def shrunk(size: Tensor, limit: Tensor, total: Tensor) -> Tensor:
     """
     low, high = torch.zeros_like(total), size.amax(1, keepdim=True)
     theta = low
-    for _ in range(_MOST_STEPS):
+    for _ in range(_most_steps(total)):
         found = torch.minimum((size - theta).clamp_min_(0), limit)
         excess = _total(found) - total
         slope = _total(torch.minimum(found, limit - found).sign_())

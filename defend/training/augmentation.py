@@ -29,7 +29,10 @@ def warped(x: Tensor, most: float) -> Tensor:
     Every pixel takes the value of its nearest source, so no new grey appears.
     """
     matrices = torch.eye(2, device=x.device) + most * uniform(x.new_empty(len(x), 2, 2))
-    grid = F.affine_grid(F.pad(matrices, (0, 1)), list(x.shape), align_corners=False)
+    down, across = (torch.arange(1 - n, n, 2, device=x.device) / n for n in x.shape[2:])
+    pixels = torch.cartesian_prod(down, across).flip(1).to(x.dtype)
+    # One product for the whole batch; `affine_grid` takes one for each image, which is slower.
+    grid = (matrices.flatten(0, 1) @ pixels.T).view(len(x), 2, *x.shape[2:]).permute(0, 2, 3, 1)
     return F.grid_sample(x, grid, "nearest", "border", align_corners=False)
 
 

@@ -82,7 +82,7 @@ class _Loop:
         if self.path:
             given = data, validation, objective, plan, extras.seed, self.probed
             self.state.identity = identity_of(model, *given)
-        self.loss, self.data = shared_loss(self.net, objective), data.to(self.backend.device)
+        self.loss, self.data = shared_loss(self.net, objective), data.to(self.backend)
         self.augment, self.steps = Augmentation(plan, self.threat.box), data.steps(plan.batch_size)
 
     def _progress(self, step: int) -> tuple[float, float]:
@@ -134,7 +134,7 @@ class _Loop:
         seen: list[Batch] = []
         batches = with_own_noise(self.data.batches(size, shuffle=True), self.backend)
         for count, (x, y) in enumerate(batches, 1):
-            x, y = x.to(device, dtype), y.to(device)
+            x, y = self.backend.receive(x, dtype), self.backend.receive(y)
             if len(seen) * size < _WATCHED:
                 seen.append((x, y))
             if count == done:  # the batches so far were drawn again only to get to this one
@@ -238,7 +238,7 @@ def train(
     if seed is None:
         seed = ranks.from_first(int, torch.randint(2**31, (), device="cpu"))
     module = as_module(model, given.sample)
-    backend = Backend.choose(extras.device, placement(module, given.sample)[0])
+    backend = Backend.choose(extras.device, *placement(module, given.sample), given.sample.dtype)
     with (
         backend.isolated(),
         lent(module, given.sample, backend.device, widen=True),

@@ -16,9 +16,18 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """By Newton–Schulz iteration, which brings every singular value near to 1."""
     (a, b, c), tall = _COEFFICIENTS, matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-7)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # Each step multiplies x by a polynomial in x xᵀ. For a wide x it is cheaper to gather those.
+    gram, eye = x @ x.T, torch.eye(len(x), dtype=x.dtype, device=x.device)
+    wide, gathered = x.shape[1] > 2 * len(x), None
+    for left in reversed(range(_ITERATIONS)):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(eye, alpha=a)
+        if wide:
+            gathered = factor if gathered is None else factor @ gathered
+        else:
+            x = factor @ x
+        if left:
+            gram = factor @ gram @ factor if wide else x @ x.T
+    x = x if gathered is None else gathered @ x
     return x.T if tall else x  # type: ignore[no-any-return]
 
 

@@ -35,9 +35,17 @@ class Midway:
     rate: float = 0.0
 
 
+def _on_cpu(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _on_cpu(item) for key, item in value.items()}
+    if type(value) is list:
+        return [*map(_on_cpu, value)]
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
 def _packed(value: Any) -> Tensor:
     """Optimisers and schedulers keep nested Python values, which safetensors cannot hold."""
-    torch.save(value, content := io.BytesIO())
+    torch.save(_on_cpu(value), content := io.BytesIO())
     return torch.frombuffer(bytearray(content.getbuffer()), dtype=torch.uint8)
 
 
