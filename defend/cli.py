@@ -43,7 +43,8 @@ Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, mps... Default: a GPU if there is one.")
 ]
 Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=3.")
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.epochs=3."),
 ]
 Upload = Annotated[str, Option(help="Also send these to W&B: weights, images (of your own data).")]
 Model = Annotated[
@@ -51,12 +52,18 @@ Model = Annotated[
     Argument(help="A shipped name, a run folder, a checkpoint, file.py:factory or timm:NAME."),
 ]
 Weights = Annotated[str | None, Option(help="A factory's weights: safetensors or a state dict.")]
-Mean = Annotated[str | None, Option(help="The mean that the model's inputs had taken off.")]
-Std = Annotated[str | None, Option(help="What they were divided by: 0.3 or 0.23,0.22,0.22.")]
-Data = Annotated[str | None, Option(help="A name or path. Default: the model's own test data.")]
+Mean = Annotated[
+    str | None, Option(help="The mean that was subtracted from the inputs in training.")
+]
+Std = Annotated[
+    str | None, Option(help="What the inputs were then divided by: 0.3 or 0.23,0.22,0.22.")
+]
+Data = Annotated[
+    str | None, Option(help="The test data, by name or path. Default: the model's own.")
+]
 Eps = Annotated[
     str | None,
-    Option(help="0.3, 8/255, l2=2 or linf=0.3,l2=2,l1=10. Default: the training budget."),
+    Option(help="The budget: 0.3, 8/255, l2=2 or linf=0.3,l2=2. Default: the model's own."),
 ]
 Effort = Annotated[Literal["default", "full"], Option(help="How hard to search.")]
 Label = Annotated[str | None, Option(help="A CSV file's label column: its name, first or last.")]
@@ -136,15 +143,16 @@ def evaluate(
     data: Data = None,
     eps: Eps = None,
     effort: Effort = "default",
-    n: Annotated[int, Option(help="Images for DeepFool and the audit.")] = 1000,
+    n: Annotated[int, Option(help="How many images get DeepFool and the audit.")] = 1000,
     epsilons: Annotated[
-        str | None, Option(help="Sizes for the sweep: 0,0.1,0.2. Each is audited at full effort.")
+        str | None, Option(help="The sweep's sizes: 0,0.1,0.2. At full effort, each is audited.")
     ] = None,
     attack: Annotated[
         list[str] | None, Option(help="An attack of your own to run as well: file.py:name.")
     ] = None,
     deepfool: Annotated[
-        Literal["refined", "paper"], Option(help="Whose distances to report.")
+        Literal["refined", "paper"],
+        Option(help="Report the least distances found, or the paper's."),
     ] = "refined",
     weights: Weights = None,
     mean: Mean = None,
@@ -221,12 +229,17 @@ def compare(
         list[str],
         Argument(help="Output folders, a folder of those, checkpoints and shipped names."),
     ],
-    data: Annotated[str | None, Option(help="Default: the first model's test data.")] = None,
-    eps: Annotated[str | None, Option(help="Default: the largest of the models' own.")] = None,
-    effort: Annotated[
-        Literal["default", "full"] | None, Option(help="Default: what most of the runs used.")
+    data: Annotated[str | None, Option(help="The test data. Default: the first model's.")] = None,
+    eps: Annotated[
+        str | None, Option(help="The budget. Default: the largest that any model has.")
     ] = None,
-    n: Annotated[int | None, Option(help="Default: what most of the runs used, or 1000.")] = None,
+    effort: Annotated[
+        Literal["default", "full"] | None,
+        Option(help="How hard to search. Default: as most runs did."),
+    ] = None,
+    n: Annotated[
+        int | None, Option(help="How many images to audit. Default: as most runs did, or 1000.")
+    ] = None,
     factory: Annotated[
         list[str] | None, Option(help="A file.py:factory that a model needs, and may run.")
     ] = None,
@@ -252,15 +265,17 @@ def attack(
     images: Annotated[list[Path], Argument(help="Image files.")],
     method: Annotated[
         Literal["fgsm", "iterated", "deepfool"] | None,
-        Option(help="Default: iterated with a target, else fgsm."),
+        Option(help="The attack. Default: iterated if there is a target, else fgsm."),
     ] = None,
     eps: Annotated[
         str | None, Option(help="The L∞ budget. For fgsm, the training ε or 0.007 by default.")
     ] = None,
     target: Annotated[int | None, Option(help="The class to aim for.")] = None,
-    step_size: Annotated[float, Option(help="For iterated.")] = 0.001,
-    steps: Annotated[int, Option(help="For iterated: the most to take.")] = 100,
-    norm: Annotated[Literal["1", "2", "inf"], Option(help="For deepfool.")] = "2",
+    step_size: Annotated[float, Option(help="The size of each step of iterated.")] = 0.001,
+    steps: Annotated[int, Option(help="The most steps that iterated takes.")] = 100,
+    norm: Annotated[
+        Literal["1", "2", "inf"], Option(help="The norm in which deepfool measures.")
+    ] = "2",
     weights: Weights = None,
     mean: Mean = None,
     std: Std = None,
@@ -292,8 +307,10 @@ def runs(
 
 @app.command()
 def dashboard(
-    entity: Annotated[str | None, Option(help="Default: your own.")] = None,
-    project: Annotated[str | None, Option(help="Default: WANDB_PROJECT, or defend.")] = None,
+    entity: Annotated[str | None, Option(help="The W&B user or team. Default: your own.")] = None,
+    project: Annotated[
+        str | None, Option(help="The W&B project. Default: WANDB_PROJECT, or defend.")
+    ] = None,
 ) -> None:
     """Create a W&B workspace with panels for what defend logs."""
     require(find_spec("wandb_workspaces"), "This needs an extra: pip install 'defend[dashboard]'.")

@@ -1,80 +1,116 @@
-"""The examples in the docs run."""
+"""Every example in the docs runs as a reader would paste it, and no generated page has drifted.
+
+A page's blocks share a folder and nothing else. A block that starts with a file's name is saved
+under it. To keep this quick, the data is small and training stops after a few steps.
+"""
 
 import re
+import runpy
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import timm
 import torch
-from commands import invoke, results
+from commands import invoke
+from PIL import Image
 
-from defend.recipe.recipe import read_recipe
+from defend.data import sources
+from defend.data.held import Held
+from defend.data.reading import Reading
+from defend.training import loop, watchdog
 
-pytestmark = pytest.mark.usefixtures("brief")
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# These need an account, a cluster or an installation, and are run by
+# test_online.py, test_tracking.py, test_distributed.py and CI.
+ELSEWHERE = ("defend dashboard", "wandb sweep", "torchrun", "make ", "pip install", "pytest")
 
 
-def blocks(page, language):
-    found = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
-    assert found
-    return "\n".join(found)
+def blocks(page):
+    return re.findall(r"```(\w*)\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/training.md", "docs/attacks.md", "docs/evaluation.md", "docs/threats.md"],
-)
-def test_python_examples(page):
-    exec(blocks(page, "python"), {})
-
-
-def test_the_example_recipe(tmp_path):
-    (tmp_path / "example.toml").write_text(blocks("docs/recipes.md", "toml"), encoding="utf-8")
-    assert len(read_recipe(str(tmp_path / "example.toml")).jobs) == 6
-
-
-def test_from_a_users_module_to_a_robust_model(tmp_path, monkeypatch):
-    page, scope = "docs/your-model.md", {}
-    code = blocks(page, "python")
-    (tmp_path / "net.py").write_text(code[: code.index("import wandb")], encoding="utf-8")
-    (tmp_path / "mine.toml").write_text(blocks(page, "toml"), encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    cut = code.index("import torch\n")
-    exec(code[:cut], scope)
-    for line in blocks(page, "sh").splitlines():
-        assert invoke(*shlex.split(line)[1:]).exit_code == 0
-    exec(code[cut:], scope)
-    scope["Net"]().load_state_dict(torch.load("net.pt"))
-    exported, x = torch.export.load("net.pt2").module(), scope["x"][:5]
-    torch.testing.assert_close(exported(x), scope["model"](x))
-    assert scope["report"].robust_accuracy > 0.5
-    assert results(tmp_path / "runs/mine")["runs"][0]["robust_accuracy"] > 0.5
-
-
-def test_from_an_idea_to_a_comparison(tmp_path, monkeypatch):
-    page, code = "docs/your-idea.md", blocks("docs/your-idea.md", "python")
-    cut = code.index("from torch import nn")
-    (tmp_path / "idea.py").write_text(code[:cut], encoding="utf-8")
-    (tmp_path / "study.toml").write_text(blocks(page, "toml"), encoding="utf-8")
+@pytest.fixture
+def reader(tmp_path, monkeypatch, brief, train_set, forty):
+    """An empty folder, in which named data is small and a timm model is too."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    shown = invoke(*shlex.split(blocks(page, "sh"))[1:]).output
-    runs = results(tmp_path / "runs/study")["runs"]
-    assert len({(run["variant"], run["eps"], run["seed"]) for run in runs}) == len(runs) == 18
-    assert shown.count("3 seeds") >= 6
-    for run in runs:
-        assert 0.3 < run["robust_accuracy"] <= run["attacks"]["borrowed_strokes"]["value"]
-    exec(code[cut:], {})
-    assert len(results(tmp_path / "runs/both")["runs"]) == 2
+    monkeypatch.setattr(watchdog, "_PROBED", 4)
+    monkeypatch.setattr(
+        loop._Loop, "_between_steps", lambda self, step, _: setattr(self, "stopped", step.step > 2)
+    )
+    small = {"train": tuple(t[:1000] for t in train_set), "test": tuple(t[::5] for t in forty)}
+    read = sources.read_data
+    monkeypatch.setenv("DEFEND_DATA", str(tmp_path / "data"))
+    for name in ("MNIST", "FashionMNIST"):
+        shutil.copytree(ROOT / "defend/data/mnist-sample", tmp_path / "data" / name / "raw")
+
+    def read_small(name, split, *rest, **named):
+        if not name.endswith(("mnist", "mnist-sample")):
+            return read(name, split, *rest, **named)
+        return Held(*small[split]), Reading()
+
+    for module in [m for name, m in sys.modules.items() if name.startswith("defend.")]:
+        if vars(module).get("read_data") is read:
+            monkeypatch.setattr(module, "read_data", read_small)
+    create = timm.create_model
+
+    def create_small(*_, **options):
+        torch.manual_seed(0)
+        return create("test_resnet", **options | {"pretrained": False})
+
+    monkeypatch.setattr(timm, "create_model", create_small)
+    yield
+    for name in ("net", "idea", "digits"):
+        sys.modules.pop(name, None)
+
+
+def bring(line, forty):
+    """The files that an example says are the reader's own."""
+    pixels, labels = (255 * forty[0][:, 0]).byte().numpy(), forty[1].numpy()
+    for name in {"digit.png", "cat.png"} & {*line}:
+        Image.fromarray(pixels[0]).save(name)
+    if "photos" in line:
+        Path("photos/7").mkdir(parents=True)
+        Image.fromarray(pixels[0]).save("photos/7/a.png")
+    if "best.pt" in line:
+        torch.save(runpy.run_path("net.py")["Net"](32).state_dict(), "best.pt")
+        np.savetxt("test.csv", np.c_[labels, pixels.reshape(40, -1)], "%d", ",")
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_every_example_runs(page, reader, forty):
+    for language, text in blocks(page):
+        if saved := re.match(r"# (\w+\.(py|toml))\n", text):
+            Path(saved[1]).write_text(text, encoding="utf-8")
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), {"__name__": "__main__"})
+        elif language == "sh":
+            for line in text.splitlines():
+                if not line.startswith(ELSEWHERE):
+                    program, *arguments = shlex.split(line, comments=True)
+                    bring(arguments, forty)
+                    assert (program, invoke(*arguments).exit_code) == ("defend", 0), line
+        else:
+            assert language == "latex", "Say what this block is, so that it is run."
+
+
+def test_generated_pages_are_current():
+    for page, text in runpy.run_path(ROOT / "docs/generate.py")["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, "Run python docs/generate.py"
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             file = page.parent / (target or page.name)
             assert file.exists(), f"{page.name}: {target}"
             if anchor:
                 headings = re.findall("^#+ (.*)", file.read_text("utf-8").lower(), re.M)
-                assert anchor in [heading.replace(" ", "-") for heading in headings]
+                anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+                assert anchor in anchors, f"{page.name}: {target}#{anchor}"

@@ -21,6 +21,8 @@ from defend.threats.rows import largest
 
 
 class Status(IntEnum):
+    """How DeepFool ended on an image: `ALREADY_WRONG`, `FOOLED` or `NOT_FOOLED`."""
+
     ALREADY_WRONG = 0
     FOOLED = 1
     NOT_FOOLED = 2
@@ -28,9 +30,10 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Found:
-    """One entry for each image.
+    """What DeepFool found, with one entry for each image.
 
     | status        | `adversarial`                | `distance`         |
+    | ------------- | ---------------------------- | ------------------ |
     | ALREADY_WRONG | the image itself             | 0                  |
     | FOOLED        | the nearest mistake found    | its distance       |
     | NOT_FOOLED    | the last point that it tried | infinity           |

@@ -74,10 +74,10 @@ def fgsm(
     bounds: Bounds = AUTO,
     surrogate: Model | None = None,
 ) -> Tensor:
-    """x + ε·sign ∇ₓJ(x, y) (Goodfellow et al. 2015), with ε a quarter of the range by default.
+    """One step up the loss J: x + ε·sign ∇ₓJ(x, y) (Goodfellow et al. 2015).
 
     In any threat, this is the allowed point that lies furthest along the gradient. With `target`,
-    the step goes down J(x, target) instead.
+    the step goes down J(x, target) instead. ε is a quarter of the inputs' range by default.
     """
     labels, way = (y, 1) if target is None else (target, -1)
     with attacking(model, x, labels, bounds, eps, surrogate=surrogate) as s:

@@ -21,8 +21,11 @@ class Models:
     """The variants that a measure or a drawing is given."""
 
     variant: str
-    source: str | None = None  # the variant that examples are made on
+    """The variant to measure or draw. If there is only one, it need not be named."""
+    source: str | None = None
+    """The variant that adversarial examples are made on. By default it is the same one."""
     also: tuple[str, ...] = ()
+    """Further variants, whose models your own function finds in `Subject.also`."""
 
     @property
     def variants(self) -> list[str]:
@@ -34,8 +37,11 @@ class Drawing(Models):
     """One of the paper's figures, drawn from the first seed."""
 
     name: str
+    """It is saved as `figures/paper-NAME`."""
     caption: str
+    """What the report says beneath it."""
     draw: str
+    """`file.py:name` of a function that takes a `Subject` and returns a Matplotlib figure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,15 +49,25 @@ class Claim(Models):
     """The mean over seeds of `measure` on `variant` should come close enough to `paper`."""
 
     name: str
+    """What the table calls the claim."""
     measure: dict[str, Any]
+    """The name of a measure, or a table of its `name` and options."""
     paper: float
-    tolerance: float | None = None  # only for a figure that is exact; else it is derived
+    """The paper's figure. A share is a fraction of 1."""
+    tolerance: float | None = None
+    """A fixed tolerance, for a figure that theory gives exactly. Otherwise leave it out."""
     at_least: float | None = None
+    """Judge only whether the figure reaches this."""
     at_most: float | None = None
-    minus: str | None = None  # judge the difference from this variant, seed by seed
-    over: str | None = None  # or the ratio to it
-    share: bool | None = None  # whether the measure lies between 0 and 1
-    collapsed_below: float | None = None  # seeds with less robust accuracy are counted apart
+    """Judge only whether the figure stays at or below this."""
+    minus: str | None = None
+    """Judge the difference from this variant, paired by seed and by image."""
+    over: str | None = None
+    """Judge the ratio to this variant, paired in the same way."""
+    share: bool | None = None
+    """Whether a measure of your own lies between 0 and 1, and is shown in percent."""
+    collapsed_below: float | None = None
+    """Seeds with less robust accuracy than this are counted, and left out of the mean."""
 
     def __post_init__(self) -> None:
         rules = [rule for rule in (self.tolerance, self.at_least, self.at_most) if rule is not None]

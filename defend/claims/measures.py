@@ -72,10 +72,12 @@ def _signs(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 
 
 def clean_accuracy(s: Subject) -> Figures:
+    """The share of the test set that is classified rightly."""
     return {VALUE: _right(s.model, s.x, s.y)}
 
 
 def clean_error(s: Subject) -> Figures:
+    """The share of the test set that is classified wrongly."""
     return {VALUE: ~_right(s.model, s.x, s.y)}
 
 
@@ -90,7 +92,11 @@ def under_fgsm(
     clip: bool = True,
     figure: Literal["accuracy", "error", "confidence", "confidence on mistakes"] = "accuracy",
 ) -> Figures:
-    """An image that is misclassified clean counts as wrong."""
+    """A `figure` under FGSM: `accuracy`, `error`, `confidence` or `confidence on mistakes`.
+
+    An image that is misclassified clean counts as wrong. The gradient is that of float32
+    cross-entropy, as in papers, and the exact gradient's figure stands beside it.
+    """
     clean, (papers, exact) = _right(s.model, s.x, s.y), _signs(s.source, s.x, s.y)
 
     def measure(direction: Tensor, clip: bool) -> Tensor:
@@ -116,7 +122,7 @@ def under_pgd(
     restarts: int = 1,
     n: int = 2000,
 ) -> Figures:
-    """Accuracy on a random sample of `n` images."""
+    """Accuracy under PGD, on a random sample of `n` images."""
     x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
     attacked = pgd(s.model, x, y, eps, steps=steps, step_size=step_size, restarts=restarts)
     return {VALUE: _right(s.model, x, y) & _right(s.model, attacked, y)}

@@ -90,7 +90,7 @@ def fit(
     its threat. `batch_size` defaults to a loader's own, or else to 128. With `validation`, each
     epoch is probed with FGSM and PGD at `probe_eps`, by default the objective's budget. `resume`
     names a file that holds the state of training; the same call goes on from it. `run` is a W&B
-    run to log the curves to. docs/training.md explains every setting.
+    run to log the curves to. The other keywords are the keys of a recipe's `[train]` table.
     """
     if isinstance(objective, Objective):
         unset = eps is None and isinstance(bounds, str)
@@ -150,7 +150,7 @@ def evaluate(
     `attacks` are functions of your own to run as well. `deepfool="paper"` reports the
     distances of the paper's own algorithm. `surrogate` is a model whose gradient is
     used in place of the model's. `run` is a W&B run to log the curves to, with examples if
-    `upload_images`. docs/evaluation.md explains the report.
+    `upload_images`. It runs on a GPU if there is one, unless `device` says otherwise.
     """
     check_unseen(model, data)
     found = audit.evaluate(

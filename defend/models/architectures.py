@@ -56,7 +56,7 @@ def lenet(
     relu: bool = True,
     threshold: bool = False,
 ) -> nn.Sequential:
-    """Pooled 5×5 convolutions; Caffe's LeNet, which itself has no `relu` after them."""
+    """Pooled 5×5 convolutions. With `relu` off after them, this is Caffe's LeNet."""
     convolution = partial(nn.Conv2d, kernel_size=5)
     return _network(
         shape, classes, convolution, channels, hidden, pool=True, relu=relu, threshold=threshold

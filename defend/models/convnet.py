@@ -40,7 +40,12 @@ def convnet(
     threshold: bool = False,
     batch_norm: bool = False,
 ) -> nn.Sequential:
-    """Smooth by default, so that one gradient says more about the whole of an image's ball."""
+    """Any stack of convolutions, and then fully connected layers of the `hidden` widths.
+
+    Each convolution is a table with `channels`, and if you like `kernel` (3), `stride` (1),
+    `padding` (0) and `pool` (`max` or `average`). The default network is smooth, so that one
+    gradient says more about all the inputs near an image.
+    """
     require(min(hidden, default=1) >= 1, "Every layer needs a width of at least 1.")
     model, before, bend = (
         nn.Sequential(*[Threshold()] * threshold),

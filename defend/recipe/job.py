@@ -20,12 +20,21 @@ from defend.training.settings import PLUGINS, Settings
 @dataclass(frozen=True)
 class DataChoice(ReadingChoice):
     name: str = "mnist"
+    """The name of a data set, or a path."""
     test: str | None = None
-    validation: int | None = None  # training examples that are held out
+    """A separate test set. By default it is the test split of `name`."""
+    validation: int | None = None
+    """How many training examples to hold out. By default a tenth, and at most 5,000. They are
+    the same examples for every seed."""
     bounds: Bounds = UNIT
+    """The lowest and the highest value of an input, or `none`."""
     shape: tuple[int, ...] | None = None
+    """The shape of one input. By default it is the data's own."""
     classes: tuple[int, ...] | None = None
-    attack: Literal["deepfool", "fgsm"] | None = None  # train on one fixed perturbed copy
+    """Keep only these classes, and number them from 0 in this order."""
+    attack: Literal["deepfool", "fgsm"] | None = None
+    """`deepfool` or `fgsm`: train on one fixed attacked copy of the data, which is made on the
+    starting weights as in the DeepFool paper."""
 
     def __post_init__(self) -> None:
         require((self.validation or 0) >= 0, "data.validation must be at least 0.")
@@ -44,20 +53,33 @@ class Origin:
     """The keys of `[model]` that any model takes: its first weights and its normalisation."""
 
     weights: str | None = None
-    start: str | None = None  # an earlier variant
-    pretrained: bool = True  # for timm
+    """A file of weights to start from."""
+    start: str | None = None
+    """An earlier variant whose trained weights to start from."""
+    pretrained: bool = True
+    """Whether a timm model starts from its published weights."""
     mean: float | tuple[float, ...] | None = None
+    """Subtract this from the inputs inside the model: one number, or one for each channel."""
     std: float | tuple[float, ...] | None = None
+    """Then divide them by this."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
     eps: Budget = None
+    """The budget to measure at. By default it is the objective's, or for `plain` 30% of the
+    range."""
     n: int = 1000
+    """How many test images get DeepFool and the audit."""
     effort: Effort = "default"
+    """`default` or `full`: how hard the audit searches."""
     epsilons: tuple[float, ...] | None = None
-    attacks: tuple[Table | str, ...] = ()  # the user's own
+    """The sizes of the FGSM sweep. At full effort each of them gets the whole audit."""
+    attacks: tuple[Table | str, ...] = ()
+    """Attacks of your own to run as well, each named as `file.py:name`."""
     deepfool: Literal["refined", "paper"] = "refined"
+    """`refined` reports the least distances found. `paper` reports those of the paper's own
+    algorithm, which compare with published ones."""
 
     def __post_init__(self) -> None:
         require(self.n >= 1, f"n must be at least 1, not {self.n}.")

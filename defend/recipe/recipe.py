@@ -27,16 +27,22 @@ class _Layout:
     """The top level of a recipe file."""
 
     description: str = ""
+    """One sentence, which the report shows."""
     departures: tuple[str, ...] = ()
+    """How a reproduction differs from its paper, as sentences."""
     seeds: tuple[int, ...] = (0,)
+    """Each variant is trained once with each of these."""
     data: Table | None = None
     model: Table | None = None
     objective: Table | None = None
     train: Table | None = None
     evaluate: Table | None = None
     variants: dict[str, Table] | None = None
+    """Named tables, each of which is laid over the rest of the recipe."""
     grid: Table | None = None
+    """Settings with lists of values. Every variant runs at each combination, up to 1,000."""
     shortens: str | None = None
+    """In a variant: the variant that it is a shorter form of, and takes its settings from."""
     claims: tuple[Table, ...] = ()
     figures: tuple[Table, ...] = ()
 

@@ -32,8 +32,11 @@ class ReadingChoice:
     """The settings that decide how an ambiguous file is read."""
 
     label: str | None = None
+    """A CSV file's label column: its name, `first` or `last`. By default the file tells."""
     channels: Channels | None = None
+    """Whether colour data lists one whole channel `first`, or each pixel's channels `last`."""
     class_names: tuple[str, ...] | None = None
+    """The classes, in the order of the model's outputs."""
 
     def over(self, reading: Reading) -> Reading:
         chosen = {name: getattr(self, name) for name in ("label", "channels", "class_names")}
@@ -160,7 +163,7 @@ def load_data(
     class_names: Sequence[str] | None = None,
     model: nn.Module | None = None,
 ) -> Batch:
-    """Inputs and labels (N,), by name or from a path. See docs/data.md.
+    """Read a data set's inputs and labels (N,), by name or from a path.
 
     Pixels from 0 to 255 are scaled to `bounds`. `shape` is that of one input of the model.
     `label`, `channels` and `class_names` decide how an ambiguous file is read.

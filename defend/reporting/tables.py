@@ -85,11 +85,16 @@ def _markdown(rows: Sequence[Method], runs: list[Record]) -> str:
 
 
 def _latex(rows: Sequence[Method], runs: list[Record]) -> str:
-    head, *body = (" & ".join(line) + r" \\" for line in _lines(rows, runs, _latex_text))
+    """A page is narrow, so what all rows share is left to the caption, and given in a comment."""
+    columns = list(zip(*_lines(rows, runs, _latex_text), strict=True))
+    shared = [c for c in columns if c[0] in ("seeds", "n") and len(set(c[1:])) == 1]
+    kept = [column for column in columns if column not in shared]
+    head, *body = (" & ".join(line) + r" \\" for line in zip(*kept, strict=True))
     lines = [
-        r"% Needs \usepackage{booktabs}. Means over seeds, with their standard deviation.",
-        rf"\begin{{tabular}}{{l{'r' * head.count(' & ')}}}",
-        *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+        r"% Needs \usepackage{booktabs}. Accuracy in percent: the mean and standard deviation",
+        "% over seeds, on n images. " + " ".join(f"{c[0]} = {c[1]}." for c in shared),
+        rf"\begin{{tabular}}{{l{'r' * (len(kept) - 1)}}}",
+        *(r"\toprule", head.replace(r" (\%)", ""), r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
@@ -97,7 +102,8 @@ def _latex(rows: Sequence[Method], runs: list[Record]) -> str:
 
 def _figures(method: Method, runs: list[Record]) -> Iterator[tuple[str, object]]:
     def both(name: str, found: tuple[float, float | None] | None) -> Iterator[tuple[str, object]]:
-        yield from zip((f"{name}_mean", f"{name}_sd"), found or (None, None), strict=True)
+        values = (value and round(value, 12) for value in found or (None, None))
+        yield from zip((f"{name}_mean", f"{name}_sd"), values, strict=True)
 
     keys = {title: key for key, title in summary.ACCURACIES.items()}
     for column in summary.accuracy_columns(runs):
@@ -111,7 +117,7 @@ def _figures(method: Method, runs: list[Record]) -> Iterator[tuple[str, object]]
 
 
 def _csv(rows: Sequence[Method], runs: list[Record]) -> str:
-    """Accuracies are shares of 1, unrounded. Each key of a grid has its own column."""
+    """Accuracies are shares of 1. Each key of a grid has its own column."""
     varied = dict.fromkeys(key for run in runs for key in run.get("grid", ()))
     lines = [
         {"method": method.name, "variant": method.first.get("variant", method.name)}

@@ -29,6 +29,11 @@ from defend.storage.identity import layers_digest, weights_digest
 from defend.storage.layout import MODEL
 from defend.storage.weights import read_weights
 
+_HOW = (
+    "`defend evaluate file.py:factory --weights {path}`. To compare such a model, give "
+    "`defend compare` the folder that this writes, and --factory."
+)
+
 
 def _chosen_card(source: str | Path, path: Path | None) -> Card:
     """A file says which factory made it, but only one that the user names is ever run."""
@@ -41,13 +46,13 @@ def _chosen_card(source: str | Path, path: Path | None) -> Card:
     if card is None:
         read_weights(locate(source))
         raise DefendError(
-            f"{path} holds weights, but not their architecture. Name that as the model, and this "
-            f"file as its weights: file.py:factory --weights {path}"
+            f"{path} holds weights, but not their architecture. Name the code that builds it: "
+            + _HOW.format(path=path)
         )
     require(
         not plugins.is_plugin(card.model.name),
         f"{path} was built by the code {card.model.name!r}, which is run only if you name it. "
-        f"Give that as the model, with --weights {path}",
+        + _HOW.format(path=path),
     )
     return card
 
@@ -106,7 +111,8 @@ def read_trained(
             torch.rand((), device="cpu")  # so that random weights come out otherwise
             require(
                 weights_digest(card.model.build()) == weights_digest(model),
-                f"{source} builds a model with random weights. Give trained ones with --weights.",
+                f"{source} builds a model with random weights. Give it trained ones: "
+                + _HOW.format(path="FILE"),
             )
     return model, card
 

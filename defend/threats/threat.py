@@ -34,7 +34,8 @@ class Threat(ABC):
 
     @property
     @abstractmethod
-    def members(self) -> Sequence["Ball"]: ...
+    def members(self) -> Sequence["Ball"]:
+        """Its balls, each in one norm."""
 
     @property
     @abstractmethod
@@ -42,13 +43,16 @@ class Threat(ABC):
         """The budget as a recipe writes it."""
 
     @abstractmethod
-    def scaled(self, factor: float) -> Self: ...
+    def scaled(self, factor: float) -> Self:
+        """With its budget times `factor`."""
 
     @abstractmethod
-    def resized(self, size: float) -> Self: ...
+    def resized(self, size: float) -> Self:
+        """With its budget scaled to this `size`."""
 
     @abstractmethod
-    def within(self, bounds: Bounds) -> Self: ...
+    def within(self, bounds: Bounds) -> Self:
+        """With these bounds."""
 
     @abstractmethod
     def fitted(self, x: Tensor) -> Self:

@@ -40,8 +40,9 @@ class FromFunction(Objective):
 
 @dataclass(frozen=True)
 class MART(MultiStep):
-    """BCE(p(x′), y) + β·KL(p(x) ‖ p(x′))·(1 − p_y(x)), for PGD's x′ (Wang et al. 2020).
+    """PGD training that weighs the misclassified examples more (Wang et al. 2020).
 
+    For PGD's x′, the loss is BCE(p(x′), y) + β·KL(p(x) ‖ p(x′))·(1 − p_y(x)), where
     BCE(p, y) = −log p_y − log(1 − the largest other p_k).
     """
 
@@ -63,8 +64,9 @@ class MART(MultiStep):
 
 @dataclass(frozen=True)
 class AWP(MultiStep):
-    """max J(w + v; x′, y) over ‖v‖ ≤ γ·‖w‖ in each layer, for PGD's x′ (Wu, Xia and Wang 2020).
+    """PGD training that also moves the weights w for the worse (Wu, Xia and Wang 2020).
 
+    For PGD's x′, the loss is max J(w + v; x′, y) over ‖v‖ ≤ γ·‖w‖ in each layer.
     As in the paper, one step finds v, and the gradient at w + v updates w.
     """
 

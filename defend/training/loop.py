@@ -46,13 +46,21 @@ class Extras:
     """The keywords of `defend.fit` that are not settings of a recipe's `[train]` table."""
 
     validation: Data | None = None
+    """Data on which each epoch is probed with FGSM and PGD."""
     probe_eps: Budget | None = None
+    """The budget of that probe. By default it is the objective's."""
     seed: int | None = None
+    """By default one is drawn from torch's global generator."""
     device: str | torch.device | None = None
+    """Where to train. By default that is a GPU, if there is one."""
     resume: str | Path | None = None
+    """A file that holds the state of training. The same call goes on from it."""
     on_step: Callable[[Step], object] | None = None
+    """Called with each `Step`. Raise `defend.Stop` in it to end training early."""
     on_epoch: Callable[[Epoch], object] | None = None
+    """Called with each `Epoch`. It may raise `defend.Stop` too."""
     progress: bool | str = True
+    """Whether to show a progress bar, or the title to give it."""
 
 
 class _Loop:

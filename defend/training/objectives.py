@@ -84,7 +84,7 @@ class Objective(ABC):
 
 @dataclass(frozen=True)
 class Plain(Objective):
-    """J(x, y), the cross-entropy."""
+    """Ordinary training: J(x, y), the cross-entropy on clean inputs."""
 
     eps: Budget = 0.0
 
@@ -94,7 +94,7 @@ class Plain(Objective):
 
 @dataclass(frozen=True)
 class Noise(Objective):
-    """J(x + δ, y) with δ uniform in ±ε, or ±ε itself: Goodfellow et al.'s two controls.
+    """Train on inputs with random noise δ: uniform in ±ε, or with `kind="sign"` ±ε itself.
 
     In another norm, δ is a random point of the ball, or a random one of its furthest points.
     """
@@ -119,8 +119,9 @@ class Noise(Objective):
 
 @dataclass(frozen=True)
 class Goodfellow(Objective):
-    """α·J(x, y) + (1 − α)·J(x + ε·sign ∇ₓJ, y) (Goodfellow, Shlens and Szegedy 2015).
+    """Train on each batch both clean and under FGSM (Goodfellow, Shlens and Szegedy 2015).
 
+    The loss is α·J(x, y) + (1 − α)·J(x + ε·sign ∇ₓJ, y).
     `clip` keeps the perturbed input inside the bounds. `labels="predicted"` crafts against the
     model's own guess, which avoids label leaking. `dropout=False` crafts with dropout off.
     """
@@ -207,7 +208,11 @@ class MultiStep(Objective):
 
 @dataclass(frozen=True)
 class PGD(MultiStep):
-    """max J(x + δ, y) over ‖δ‖ ≤ ε, by projected ascent from a random start (Madry et al. 2018)."""
+    """Train on the worst input that several steps from a random start find (Madry et al. 2018).
+
+    The loss is max J(x + δ, y) over ‖δ‖ ≤ ε. Each of the `steps` is `step_size` long, or by
+    default they shrink from 1.25·ε.
+    """
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, eps: Budget) -> Tensor:
         return _cross_entropy(model, self.worst_case(model, x, y, eps), y)
@@ -221,8 +226,9 @@ def divergence(logits: Tensor, clean: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class TRADES(MultiStep):
-    """J(x, y) + β·max KL(p(x) ‖ p(x + δ)) over ‖δ‖ ≤ ε (Zhang et al. 2019).
+    """Learn the clean inputs, and give the same answer near them (Zhang et al. 2019).
 
+    The loss is J(x, y) + β·max KL(p(x) ‖ p(x + δ)) over ‖δ‖ ≤ ε.
     As in its authors' code, the attack runs in eval mode and starts very near x.
     """
 

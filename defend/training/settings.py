@@ -18,33 +18,66 @@ PLUGINS = ("optimizer", "scheduler", "augment")  # the settings that can name th
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keywords of `defend.fit`, and a recipe's `[train]` table. See docs/training.md."""
+    """The keywords of `defend.fit`, and a recipe's `[train]` table."""
 
     epochs: int = 5
+    """How many passes to make over the training data."""
     batch_size: int = 128
-    optimizer: Any = "adam"  # or a torch optimiser, its class, or a function of the weights
+    """The examples in one step. `fit` takes a loader's own batch size if you give none."""
+    optimizer: Any = "adam"
+    """`adam`, `sgd` or `muon`; or a torch optimiser, its class, or a function of the weights."""
     learning_rate: float = 2e-3
+    """The rate at the peak of the schedule."""
     muon_rate: float = 0.02
-    # (share of training done, share of the learning rate), joined by straight lines
+    """Muon's peak rate. Muon updates the weight matrices between the first layer and the last,
+    and Adam updates the rest at `learning_rate`."""
     schedule: Sequence[tuple[float, float]] = ((0.0, 0.05), (0.2, 1.0), (1.0, 0.0))
-    scheduler: Any = None  # a torch scheduler, or a function of the optimiser that makes one
+    """Pairs of the share of training done and the share of the peak rate, joined by lines."""
+    scheduler: Any = None
+    """A torch scheduler, or a function of the optimiser that makes one. It replaces `schedule`."""
     scheduler_every: Literal["step", "epoch"] | None = None
+    """Whether that scheduler steps after each `step` or each `epoch`. By default `OneCycleLR`
+    and `CyclicLR` do the first, and all others the second."""
     momentum: float = 0.9
+    """The momentum of SGD and Muon, and Adam's β₁."""
     final_momentum: float | None = None
+    """SGD's momentum moves to this value in a straight line."""
     weight_decay: float = 0.0
+    """For Adam and Muon it is applied apart from the gradient, as in AdamW."""
     average: float | None = None
+    """The decay of a moving average of the weights, such as 0.995. The average is then what is
+    probed and kept."""
     ramp: float | None = None
+    """The share of training over which ε rises from 0. By default it is 0 for `plain`, `noise`
+    and `goodfellow`, and 0.3 for the other objectives."""
     overshoot: float = 1.0
+    """Train at this multiple of ε. Probing and evaluation stay at ε."""
     shift: int = 0
+    """Move each training image at random, by up to this many pixels each way."""
     affine: float = 0.0
-    augment: Any = None  # a function of a batch of inputs, or of inputs and labels
+    """Turn, scale and shear each image at random. Each entry of its matrix moves by up to this
+    much, and no new grey appears. Like `shift`, it leaves inputs that are not images alone."""
+    augment: Any = None
+    """Your function of a batch, `(x)` or `(x, y)`. It runs on the device, after those two."""
     augment_until: float = 1.0
+    """The share of training after which all augmentation stops."""
     max_grad_norm: float | None = None
+    """Scale the gradient down where its norm is above this."""
     max_weight_norm: float | None = None
+    """Cap the norm of each unit's incoming weights at this."""
     l1_decay: float = 0.0
+    """In each step, move each weight toward 0 by this times the learning rate. Sparse weights
+    give tighter interval bounds."""
     select: Metric | None = None
+    """Keep the epoch with the best validation `clean_accuracy`, `fgsm_accuracy` or
+    `robust_accuracy`, and not the last."""
     patience: int | None = None
+    """Stop after this many epochs without a better `select`, which then defaults to
+    `robust_accuracy`."""
     precision: Precision = "auto"
+    """The number format of training: `float32` or `bfloat16`. `auto` means bfloat16 on a CPU
+    that has instructions for it, and elsewhere the model's own. Attacks in an audit never use
+    bfloat16."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", *["patience"] * (self.patience is not None)):
