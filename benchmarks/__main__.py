@@ -1,10 +1,11 @@
-"""Run the benchmarks in turn, on CUDA when present, and write runs/benchmarks/tables.md."""
+"""Run the benchmarks in turn, on a GPU if there is one, and write runs/benchmarks/tables.md."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-NAMES = "training sweep deepfool audit odd imagenet memory width dashboard".split()  # noqa: SIM905
+NAMES = ["training", "sweep", "deepfool", "audit", "odd", "imagenet", "memory", "width"]
+NAMES += ["dashboard", "accelerator"]
 tables = Path("runs/benchmarks/tables.md")
 tables.parent.mkdir(parents=True, exist_ok=True)
 with tables.open("w", encoding="utf-8") as file:

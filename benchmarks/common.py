@@ -1,7 +1,6 @@
 """Models, timing and tables for the benchmarks."""
 
 import argparse
-import resource
 import sys
 import time
 import types
@@ -78,14 +77,19 @@ def cases(sizes: dict[str, int], norm: str = "linf") -> Iterator[tuple[str, nn.M
 def timed(job: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[float, Any]:
     start = time.perf_counter()
     result = job(*arguments, **keywords)
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
     return time.perf_counter() - start, result
 
 
 def peak_bytes() -> int:
-    """The most main memory that this process has held. Linux counts it in KiB."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """The most main memory that this process has held since `forget_peak`. It needs Linux."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def fastest(runs: list[tuple[float, Any]]) -> tuple[float, Any]:

@@ -1,11 +1,13 @@
 """Time, and peak memory beyond the inputs and returned images, at 10,000 images and at 100,000."""
 
+import copy
 import multiprocessing
 
 import torch
+from torch import nn
 
 import defend
-from benchmarks.common import DEVICE, header, peak_bytes, row, timed
+from benchmarks.common import DEVICE, forget_peak, header, peak_bytes, row, timed
 from defend.models.architectures import mlp
 
 JOBS = {
@@ -16,23 +18,26 @@ JOBS = {
 }
 
 
-def measure(job: str, count: int) -> str:
-    x, y = defend.load_data("mnist-sample")
-    model = mlp((1, 28, 28), 10, hidden=(32,)).to(DEVICE)
-    defend.fit(model, (x, y), defend.Plain(), epochs=1, seed=0, progress=False)
+def measure(job: str, model: nn.Module, count: int) -> str:
+    """In a process that has done nothing else but load its libraries on a few images."""
+    (x, y), model = defend.load_data("mnist-sample"), model.to(DEVICE)
     rows = torch.arange(count) % len(x)
-    x, y = x[rows], y[rows]
+    inputs, labels = x[rows], y[rows]
+    JOBS[job](copy.deepcopy(model), x[:8], y[:8])
+    forget_peak()
     before = peak_bytes()
-    seconds, result = timed(JOBS[job], model, x, y)
-    returned = x.nbytes * hasattr(result, "adversarial")
+    seconds, result = timed(JOBS[job], model, inputs, labels)
+    returned = inputs.nbytes * hasattr(result, "adversarial")
     return f"{seconds:.1f} s, {max(0, peak_bytes() - before - returned) >> 20} MB"
 
 
 def main() -> None:
     header("function", "10,000 images", "100,000 images")
+    model = mlp((1, 28, 28), 10, hidden=(32,))
+    defend.fit(model, defend.load_data("mnist-sample"), defend.Plain(), epochs=1, seed=0)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for job in JOBS:
-            row(job, *(pool.apply(measure, (job, n)) for n in (10_000, 100_000)))
+            row(job, *(pool.apply(measure, (job, model, n)) for n in (10_000, 100_000)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """One epoch of Goodfellow's objective: `defend.fit`, DataLoader + torchattacks, and ART."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import torchattacks
@@ -8,6 +10,7 @@ from art.defences.trainer import AdversarialTrainer
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 import defend
 from benchmarks.common import DEVICE, header, row, timed
@@ -16,8 +19,9 @@ from defend.models.blueprint import Blueprint
 EPS, BATCH = 0.25, 128
 
 
-def ours(model: nn.Module, x: Tensor, y: Tensor) -> None:
-    defend.fit(model, (x, y), defend.Goodfellow(EPS), epochs=1, batch_size=BATCH, progress=False)
+def ours(model: nn.Module, x: Tensor, y: Tensor, precision: str = "auto") -> None:
+    job = {"epochs": 1, "batch_size": BATCH, "precision": precision, "progress": False}
+    defend.fit(model, (x, y), defend.Goodfellow(EPS), **job)
 
 
 def usual(model: nn.Module, x: Tensor, y: Tensor) -> None:
@@ -59,25 +63,46 @@ def build(name: str) -> nn.Module:
     return Blueprint(name, (1, 28, 28), 10).build().to(DEVICE)
 
 
+def product_rate() -> float:
+    """The machine's float32 operations a second, in a large matrix product."""
+    a = torch.rand(2048, 2048, device=DEVICE)
+    return 2 * 2048**3 / min(timed(torch.mm, a, a)[0] for _ in range(5))
+
+
+def operations(name: str, x: Tensor, y: Tensor) -> float:
+    """In the products and convolutions of Goodfellow's objective, for each image."""
+    with FlopCounterMode(display=False) as counter:
+        defend.Goodfellow(EPS)(build(name), x[:2].to(DEVICE), y[:2].to(DEVICE)).backward()
+    return counter.get_total_flops() / 2
+
+
 def main() -> None:
     x, y = defend.load_data("mnist")
-    trainers = ours, usual, art
-    header("model", "images", "defend", "DataLoader + torchattacks", "ART")
+    trainers, rate = [ours, partial(ours, precision="float32"), usual, art], product_rate()
+    header(
+        "model",
+        "images",
+        "defend",
+        "in float32",
+        "of the product rate",
+        "DataLoader + torchattacks",
+        "ART",
+    )
     for name, count in (("mlp", 30_000), ("lenet", 10_000), ("madry", 2_000)):
         for train in trainers:
             train(build(name), x[:256], y[:256])
         rounds = [
             [timed(t, build(name), x[:count], y[:count])[0] for t in trainers] for _ in range(3)
         ]
-        seconds = [min(times) for times in zip(*rounds, strict=True)]
+        auto, exact, *peers = (min(times) for times in zip(*rounds, strict=True))
         row(
-            name,
-            count,
-            f"{seconds[0]:.1f} s",
-            *(f"{s:.1f} s ({s / seconds[0]:.1f}×)" for s in seconds[1:]),
+            *(name, count, f"{auto:.2f} s", f"{exact:.2f} s"),
+            f"{operations(name, x, y) * count / exact / rate:.0%}",
+            *(f"{s:.2f} s ({s / auto:.1f}×; {s / exact:.1f}× in float32)" for s in peers),
         )
     step = timed(madry_steps, x, y, 10)[0] / 10
-    print(f"\nMadry's recipe with torchattacks: {step:.2f} s a step, {250 * step:.0f} s for 250")
+    print(f"\nThe product rate is {rate / 1e9:.0f} GFLOP/s.")
+    print(f"100 steps of Madry's recipe with torchattacks take {100 * step:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ Channels = Annotated[
 ]
 ClassNames = Annotated[str, Option(help="The model's classes in order, separated by commas.")]
 
-_RESUME = "Run the same command again to go on from the last finished epoch."
+_RESUME = "Run the same command again to go on from where it last saved."
 _RESTART = "Run the same command again to start afresh."
 
 

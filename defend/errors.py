@@ -36,6 +36,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> DefendError:
     """The error for a misspelt name, with the nearest right one."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    short = name.rpartition(".")[2]  # such as lr for learning_rate
+    nearest += [
+        n
+        for n in names
+        if "_" in n and short == "".join(re.findall(r"(?:^|_)(\w)", n.rpartition(".")[2]))
+    ]
     listed = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listed}."
     return DefendError(f"Unknown {kind} {name!r}. {hint}")

@@ -59,7 +59,11 @@ def as_toml(value: Any) -> str:
 def keys(kind: type, shown: Callable[[Any], str] = as_toml) -> str:
     docs = field_docs(kind)
     rows = (
-        (f"`{f.name}`", "needed" if f.default is MISSING else f"`{shown(f.default)}`", docs[f.name])
+        (
+            f"`{f.name}`",
+            "" if f.default in (MISSING, None) else f"`{shown(f.default)}`",
+            docs[f.name],
+        )
         for f in fields(kind)
         if f.name in docs
     )
@@ -79,6 +83,7 @@ def choices(named: Mapping[str, Any], hidden: Iterable[str]) -> str:
 
 def recipe_keys() -> Iterator[str]:
     yield "# Recipe keys\n\n[Write a recipe](../recipes.md) shows how they fit together."
+    yield "Where no default is shown, the meaning says what happens without the key."
     yield from ("## At the top", keys(_Layout), "## `[data]`", keys(DataChoice), "## `[model]`")
     yield (
         "`name` is one of these, by default `lenet`; or `file.py:factory`, `module:factory` or\n"
@@ -135,7 +140,13 @@ def python_names() -> Iterator[str]:
             yield f"Its fields are {', '.join(f'`{field.name}`' for field in fields(found))}."
         if found is defend.Report:
             yield "[Measure a model](../evaluation.md#the-report) explains what it holds."
-        if found in (defend.Report, defend.Comparison, defend.Threat, defend.Objective):
+        if found in (
+            defend.Report,
+            defend.Comparison,
+            defend.Curve,
+            defend.Threat,
+            defend.Objective,
+        ):
             yield table(["member", "meaning"], members(found))
 
 
@@ -176,7 +187,7 @@ def papers() -> Iterator[str]:
             results = read_json(path)
             yield f"## `{name}`"
             yield f"`{results['command']}`, on {'; '.join(results['measured_on'])}."
-            head = ["claim", "paper", "accepted", "measured", "beside it", "verdict"]
+            head = ["claim", "paper", "accepted", "measured", "notes", "verdict"]
             yield table(head, map(claim_row, results["claims"]))
 
 

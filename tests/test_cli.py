@@ -134,3 +134,19 @@ def test_a_full_disk_after_training_leaves_the_model_whole(finished, recipe, tmp
         invoke("train", recipe, "--out", tmp_path)
     saved = "plain-seed0/model.safetensors"
     assert (tmp_path / saved).read_bytes() == (finished[0] / saved).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        (lambda m, x, y: defend.fit(m, x, y), "one pair"),
+        (lambda m, x, y: defend.fit(m, (x, y), lr=0.1), "Did you mean 'learning_rate'"),
+        (lambda m, x, y: defend.fit(m, (x, y), lambda model, x, y: 0), "four arguments"),
+        (lambda m, x, y: defend.evaluate(m, "mnist-sample"), "load_data"),
+        (lambda m, x, y: defend.fgsm_sweep(m, (x, y), [0.1]).at(0.2), r"only \[0.1\]"),
+        (lambda m, x, y: invoke("train", "wong"), "defend reproduce wong"),
+    ],
+)
+def test_a_beginners_mistake_gets_a_hint(mistake, hint, cnn, digits):
+    with pytest.raises(defend.DefendError, match=hint):
+        mistake(cnn, *digits)

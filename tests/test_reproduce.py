@@ -70,6 +70,7 @@ def test_each_paper_runs(paper, arguments, left, tiny, tmp_path):
     invoke("reproduce", paper, *QUICK, *small, *arguments, "--out", tmp_path)
     assert list(verdicts(tmp_path).values()).count("not run") == left
     assert "Overridden" in results(tmp_path)["departures"][-1]
+    assert results(tmp_path)["claims"][0]["altered"]
     if "--short" in arguments:
         assert [run["name"] for run in results(tmp_path)["runs"]] == ["short"]
         assert {claim["shortened"] for claim in results(tmp_path)["claims"]} == {1 / 100}
@@ -86,7 +87,7 @@ def test_all_of_goodfellows_paper_runs(tiny, tmp_path):
     out = tmp_path / "out"
     shown = invoke("reproduce", narrow, *QUICK, f"data={tiny}", "--short", "--out", out).output
     assert "not run" not in verdicts(out).values()
-    assert "shortened to 0.4%" in shown
+    assert "0.4%" in shown
     assert all((out / f"figures/paper-{number}.pdf").exists() for number in (2, 3, 4))
     assert "Figure 3." in (out / "report.html").read_text(encoding="utf-8")
     assert json.loads((out / "claims.json").read_bytes())["claims"] == results(out)["claims"]

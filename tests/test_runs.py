@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 from commands import invoke, python, results
 
 import defend
@@ -147,3 +148,34 @@ def test_compare_takes_a_parent_folder(study, tmp_path):
         assert names == ["fgsm", "plain", "plain"]
     with pytest.raises(defend.DefendError, match="holds no trained model"):
         invoke("compare", study / "figures")
+
+
+def test_a_failed_run_and_one_that_never_began_say_so(tiny, tmp_path):
+    invoke("runs", tmp_path)
+    wild = ["train.optimizer=sgd", 'grid."train.learning_rate"=[1e30,0.1]']
+    with pytest.raises(defend.TrainingError):
+        invoke("train", *SMALL, *wild, f"data={tiny}", "--out", tmp_path / "out")
+    failed, other = listed(tmp_path / "index.html")["out"]["rows"]
+    assert (failed["state"], other["state"]) == ("failed", "not started")
+    assert "Lower the learning rate" in failed["damage"]
+
+
+def test_a_changed_study_trains_only_what_changed(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for rates in ("[0.1,0.01]", "[0.1,0.02]"):
+        shown = invoke(
+            "train", *SMALL, f"data={tiny}", f'grid."train.learning_rate"={rates}'
+        ).output
+    assert re.findall(r"rate_([\d.]+)-seed0: 100", shown)[:1] == ["0.02"]
+    first, second = (path.read_bytes() for path in tmp_path.glob("runs/*/*_0.1-seed0/history.json"))
+    assert first == second
+    assert defend.load(re.search(r"load\('(.*)'\)", shown)[1])
+    for guess, hint in (
+        ("runs", "Name a run, such as"),
+        ("runs/natural", "Did you mean runs.natural-"),
+    ):
+        with pytest.raises(defend.DefendError, match=hint):
+            defend.load(guess)
+    defend.save(torch.nn.Sequential(torch.nn.Linear(3, 2)), "odd.safetensors")
+    with pytest.raises(defend.DefendError, match="odd.safetensors: "):
+        invoke("compare", "runs", "odd.safetensors")

@@ -6,6 +6,8 @@ from statistics import NormalDist
 
 from torch import Tensor
 
+from defend.errors import require
+
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -45,6 +47,8 @@ class Curve:
     high: list[float]
 
     def at(self, eps: float) -> Accuracy:
+        """The accuracy at one of its `epsilons`."""
+        require(eps in self.epsilons, f"The curve has no ε = {eps}, but only {self.epsilons}.")
         i = self.epsilons.index(eps)
         return Accuracy(self.accuracy[i], self.n, self.low[i], self.high[i])
 

@@ -156,7 +156,7 @@ def fgsm_at_90(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 def rho(
     s: Subject, attack: Literal["deepfool", "fgsm"] = "deepfool", norm: float = 2, n: int = 2000
 ) -> Figures:
-    """The mean of ‖r‖/‖x‖, where x is less the mean image, as DeepFool's authors had it."""
+    """The mean of ‖r‖/‖x‖, with the mean image taken off x, as DeepFool's authors had it."""
     x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
     length = norm_named(norm)(1).length
 

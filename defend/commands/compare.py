@@ -17,8 +17,9 @@ from defend.commands.live import followed
 from defend.commands.output import FILES, publish_results, show
 from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.subject import Measurement, ModelChoice, relative
+from defend.data.held import Held
 from defend.data.sources import data_name
-from defend.errors import require
+from defend.errors import DefendError, require
 from defend.plugins import file_digest
 from defend.recipe.job import Evaluation
 from defend.recipe.testing import ReadingChoice, test_sets
@@ -147,6 +148,21 @@ def _record(entry: _Entry, wanted: Measurement, out: Path) -> Record:
     return entry.stored | measured | {"weights_sha256": weights, "measured_again": True}
 
 
+def _test_sets(
+    entries: list[_Entry], models: list[tuple[nn.Module, Card]], data: str | None
+) -> tuple[str, list[tuple[Held, Card]]]:
+    """If one model does not fit the data, the error names it."""
+    try:
+        return test_sets(models, data)
+    except DefendError:
+        for entry, model in zip(entries, models, strict=True):
+            try:
+                test_sets([model], data or models[0][1].data)
+            except DefendError as error:
+                raise DefendError(f"{entry.file or entry.name}: {error}") from error
+        raise
+
+
 def compare(
     sources: Sequence[str],
     trusted: Sequence[str],
@@ -171,7 +187,7 @@ def compare(
         )
         for e in entries
     ]
-    data, sets = test_sets(models, data and data_name(data))
+    data, sets = _test_sets(entries, models, data and data_name(data))
     test, bounds = sets[0][0], sets[0][1].bounds
     require(
         len({(own.digest, of.bounds, of.classes) for own, of in sets}) == 1,

@@ -37,5 +37,5 @@ def save(
     return results
 
 
-def show(out: Path, results: Record) -> None:
-    ranks.from_first(terminal.show, results, [f"Report: {out / REPORT}", *sync_hint(out)])
+def show(out: Path, results: Record, *remarks: str) -> None:
+    ranks.from_first(terminal.show, results, [f"Report: {out / REPORT}", *remarks, *sync_hint(out)])

@@ -98,6 +98,10 @@ def fit(
     elif objective is None:
         objective = Goodfellow(eps, bounds=bounds)
     else:
+        require(
+            not isinstance(objective, torch.Tensor),
+            "Give the data as one pair: fit(model, (x, y)).",
+        )
         is_function = callable(objective) and not isinstance(objective, type)
         require(
             is_function,

@@ -57,7 +57,7 @@ def _conclude(experiment: Experiment, recipe: Recipe, command: str) -> None:
     judge, out, departures = Judge(experiment, runs), experiment.out, recipe.departures
     with progress_bar("claims", len(recipe.claims)) as bar:
         for claim in recipe.claims:
-            claims.append(judge.judged(claim))
+            claims.append(judge.judged(claim) | {"altered": recipe.altered})
             bar.update()
     drawn = [(d.name, d.caption, figure) for d in recipe.drawings if (figure := judge.drawn(d))]
     more = {"command": command, "claims": claims, "departures": departures}

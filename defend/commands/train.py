@@ -19,6 +19,7 @@ from defend.commands.subject import Measurement
 from defend.data.held import Held
 from defend.data.named import is_named
 from defend.data.sources import read_data
+from defend.errors import TrainingError
 from defend.plugins import file_digest
 from defend.recipe.inputs import Inputs, prepare
 from defend.recipe.job import Job, label
@@ -28,9 +29,9 @@ from defend.reporting.tracker import Tracker
 from defend.reporting.tracking import Session
 from defend.storage import checkpoint
 from defend.storage.files import Record, read_json, write_json
-from defend.storage.folder import default_folder
+from defend.storage.folder import adopt_finished, default_folder
 from defend.storage.identity import digest
-from defend.storage.layout import EVALUATION, HISTORY, MODEL, RECIPE, REPORT, STATE
+from defend.storage.layout import EVALUATION, FAILURE, HISTORY, MODEL, RECIPE, REPORT, STATE
 from defend.storage.weights import put, read_weights
 from defend.training.history import Epoch
 from defend.training.loop import Extras, train
@@ -111,7 +112,12 @@ class Experiment:
             on_epoch=on_epoch,
             progress=job.label,
         )
-        history = train(model, data, objective, job.train, extras)
+        try:
+            history = train(model, data, objective, job.train, extras)
+        except TrainingError as error:
+            if rank() == 0:
+                write_json(folder / FAILURE, {"reason": str(error)})
+            raise
         from_first(checkpoint.save, folder / MODEL, model, inputs.card)
         from_first(write_json, folder / HISTORY, asdict(history))
 
@@ -135,6 +141,7 @@ class Experiment:
         if not self.live.shown and rank() == 0:
             print(f"Follow it in {self.out / REPORT}", file=sys.stderr)
         if not self.trained(job):
+            from_first((folder / FAILURE).unlink, True)
             self.live.update()
             self._train(job, tracker)
         self.live.update()
@@ -187,8 +194,10 @@ def opened(
     dtypes = (given.train.inputs(slice(1)).dtype for given in prepared.values())
     chosen = Backend.choose(device, None, *dtypes)
     parts = {label: given.identity for label, given in inputs.items()}
-    out = out or from_first(default_folder, recipe.name, parts)
+    named, out = out, out or from_first(default_folder, recipe.name, parts)
     with followed(out, parts, FILES) as live:
+        if not named:
+            from_first(adopt_finished, out, parts)
         session = Session(out, upload, runs=len(parts))
         yield Experiment(recipe.name, inputs, out, chosen, live, session)
 
@@ -200,4 +209,4 @@ def train_recipe(
         runs, out = [experiment.run(job) for job in recipe.jobs], experiment.out
         results = save(out, recipe.name, recipe.description, runs, command=command)
         experiment.session.report_to_sweep(recipe.name, runs)
-        show(out, results)
+        show(out, results, f"In Python: defend.load({(out / recipe.jobs[-1].label).as_posix()!r})")

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,9 @@ def _class_numbers(y: Tensor) -> Tensor:
 def _held(data: Data, soft: bool) -> Held | Stream:
     if isinstance(data, Held):
         return data
+    require(
+        not isinstance(data, str | Path), "Read named data or a file with defend.load_data first."
+    )
     if type(data) is TensorDataset:
         data = pair(data.tensors)
     if isinstance(data, Dataset | DataLoader):

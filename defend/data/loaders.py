@@ -30,7 +30,7 @@ def batches(
 ) -> Iterator[Batch]:
     """`feeding` holds keywords for the loader of a `Dataset`. A user's own loader keeps its own."""
     if not isinstance(data, DataLoader):
-        options = {"batch_size": _BATCH, "shuffle": shuffle} | feeding
+        options: dict[str, Any] = {"batch_size": _BATCH, "shuffle": shuffle} | feeding
         if isinstance(data, IterableDataset):  # each worker would give all of it
             options |= {"shuffle": False, "num_workers": 0}
         data = DataLoader(data, **options)

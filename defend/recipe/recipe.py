@@ -55,6 +55,7 @@ class Recipe:
     claims: tuple[Claim, ...]
     drawings: tuple[Drawing, ...]
     departures: tuple[str, ...]
+    altered: bool  # whether the command line changed what is trained, in more than its length
 
     def part(self, variants: Sequence[str], *, short: bool = False) -> list[Job]:
         """The jobs of these variants and of those that they start from.
@@ -227,6 +228,9 @@ def read_recipe(
     own = Path(source).expanduser()
     path = own if own.is_file() else shipped.get(source, own)
     if not path.is_file():
+        require(
+            source not in catalog.papers(), f"{source} is a paper. Run: defend reproduce {source}"
+        )
         raise unknown("recipe or file", source, shipped)
     base, overrides = tables.read(path), tables.overrides(assignments)
     require(base, f"{path} is empty: it sets nothing.")
@@ -249,7 +253,19 @@ def read_recipe(
         earlier.add(job.label)
     claims = tuple(_claim(table, jobs) for table in layout.claims)
     drawings = tuple(_drawing(table, jobs) for table in layout.figures)
-    changed = [f"Overridden: {' '.join(assignments)}."] if assignments and claims else []
+    changed = (
+        [f"Overridden, whatever is said above: {' '.join(assignments)}."]
+        if assignments and claims
+        else []
+    )
+    harmless = ("seeds", "evaluate.", "train.epochs")
+    altered = any(not key.startswith(harmless) for key in tables.dotted(overrides))
     return Recipe(
-        path.stem, layout.description, tuple(jobs), claims, drawings, (*layout.departures, *changed)
+        path.stem,
+        layout.description,
+        tuple(jobs),
+        claims,
+        drawings,
+        (*layout.departures, *changed),
+        altered,
     )

@@ -2,6 +2,7 @@
 
 import math
 import os
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from defend.storage.files import Record
 from defend.storage.layout import REPORT
 
 _MOST_POINTS = 120  # of a curve
+_WIDEST = 80  # of the settings in a terminal
 _FEW_SETTINGS = 5  # where more differ, a row shows only those that are unusual
 
 
@@ -37,12 +39,12 @@ def _curves(runs: Sequence[Run]) -> Record:
 
 def _state(experiment: Experiment, runs: Sequence[Run]) -> str:
     if all(run.damage for run in runs):
-        return "damaged"
+        return "failed" if runs[0].failed else "damaged"
     if all(run.measured or run.damage for run in runs):
         return "finished"
-    if not experiment.running:
-        return "stopped"
-    return "running" if any(run.started for run in runs) else "waiting"
+    if not any(run.started for run in runs):
+        return "waiting" if experiment.running else "not started"
+    return "running" if experiment.running else "stopped"
 
 
 def _progress(experiment: Experiment, runs: Sequence[Run]) -> Record:
@@ -129,14 +131,16 @@ def listing(root: Path, experiments: Sequence[Experiment]) -> Record:
 
 def _cells(name: str, row: Record) -> list[str]:
     state = row["state"]
-    if state not in ("finished", "damaged"):
+    if state in ("running", "waiting", "stopped"):
         state += f" {int(100 * row['progress'])}%" + f", {row['left']} left" * bool(row["left"])
     if "accuracy" not in row:
         return [name, state]
     figures = (row["accuracy"].get(key) for key in ACCURACIES)
     shown = [summary.percent(*figure) if figure else "" for figure in figures]
     seeds = row["seeds"] if row["measured"] == row["seeds"] else f"{row['measured']}/{row['seeds']}"
-    remark = row["damage"] or " ".join(row.get("settings", ()))
+    remark = row["damage"] or textwrap.shorten(
+        " ".join(row.get("settings", ())), _WIDEST, placeholder=" …"
+    )
     return [name, state, str(seeds), row["budget"], *shown, remark]
 
 

@@ -264,13 +264,16 @@ def claim_cells(claim: Record) -> tuple[str, str, str, list[str]]:
     elif len(claim["values"]) == 1:
         beside.insert(0, "one model")
     if claim["collapsed"]:
-        beside.append(f"{claim['collapsed']} more collapsed")
+        beside.append(
+            f"{claim['collapsed']} of {claim['collapsed'] + len(claim['values'])} collapsed"
+        )
     return shown(claim["paper"]), accepted, measured, beside
 
 
 def shortening(claim: Record) -> str:
     share = claim["shortened"]
-    return f"shortened to {100 * share:.2g}% of the steps" if share else ""
+    remarks = [share and f"shortened to {100 * share:.2g}% of the epochs"]
+    return ", ".join(filter(None, [*remarks, claim.get("altered") and "with other settings"]))
 
 
 def tally(claims: list[Record]) -> str:

@@ -26,7 +26,8 @@ class Run:
     trained: bool = False
     epochs: list[Record] = field(default_factory=list)
     measured: Record | None = None  # see `_brief`
-    damage: str | None = None
+    damage: str | None = None  # why it cannot be read, or why its training failed
+    failed: bool = False
 
 
 @dataclass
@@ -113,6 +114,8 @@ class Survey:
         run.started = self._read(folder / layout.RECIPE, lambda p: bool(read_json(p))) is not None
         epochs = self._read(folder / layout.HISTORY, lambda path: _epochs(read_json(path)))
         if epochs is None:
+            run.damage = self._read(folder / layout.FAILURE, lambda p: str(read_json(p)["reason"]))
+            run.failed = run.damage is not None
             run.epochs = (
                 self._read(folder / layout.STATE, lambda p: _epochs(read_header(p) or {})) or []
             )

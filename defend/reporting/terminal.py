@@ -22,7 +22,14 @@ def _console() -> Console:
 
 
 def _table(title: str, first: str, *columns: str) -> Table:
-    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    table = Table(
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+    )
     table.add_column(first, overflow="fold")
     for column in columns:
         table.add_column(column, justify="right", overflow="fold")
@@ -66,7 +73,7 @@ def _show_runs(console: Console, runs: list[Record], rows: list[Method]) -> None
 
 
 def _show_claims(console: Console, claims: list[Record], departures: Sequence[str]) -> None:
-    table = _table("Claims", "claim", "paper", "measured", "verdict")
+    table = _table("Claims", "claim", "paper, and\nwhat agrees", "measured", "verdict")
     for claim in claims:
         paper, accepted, measured, beside = summary.claim_cells(claim)
         verdict = Text(claim["verdict"], _VERDICT_STYLES[claim["verdict"]])

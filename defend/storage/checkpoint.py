@@ -1,5 +1,6 @@
 """Checkpoints: where they are, and what their headers say."""
 
+import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from defend.models.architectures import ARCHITECTURES
 from defend.models.blueprint import Blueprint
 from defend.storage.card import CARD, Card
 from defend.storage.files import read_header, read_json
-from defend.storage.layout import EVALUATION, MANIFEST, MODEL
+from defend.storage.layout import DEFAULT_ROOT, EVALUATION, MANIFEST, MODEL
 from defend.storage.matching import matched
 from defend.storage.tensors import write_tensors
 from defend.storage.weights import put, read_weights
@@ -41,9 +42,16 @@ def locate_all(source: str | Path) -> list[Path]:
     if source in shipped and not (found or path.is_file() or (path / MANIFEST).exists()):
         return [shipped[str(source)]]
     if path.is_dir():
+        below = [] if found else sorted(str(file.parent) for file in path.glob(f"*/*/{MODEL}"))
+        require(not below, f"{path} holds experiments. Name a run, such as {''.join(below[:1])}.")
         require(found, f"{path} holds no {MODEL}. If its training stopped early, run it again.")
         return found
     if not path.exists():
+        pattern = f"{glob.escape(path.name)}*/{MANIFEST}"
+        near = sorted(
+            {str(f.parent) for root in (path.parent, DEFAULT_ROOT) for f in root.glob(pattern)}
+        )
+        require(not near, f"There is no model at {path}. Did you mean {' or '.join(near[:3])}?")
         if path.name == str(source) and not path.suffix:
             raise unknown("model", path.name, shipped)
         raise DefendError(f"There is no model at {path}.")

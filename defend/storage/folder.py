@@ -3,6 +3,8 @@
 import glob
 import hashlib
 import re
+import shutil
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,9 +15,9 @@ from defend.backends import ranks
 from defend.errors import DefendError, require
 from defend.plugins import file_digest
 from defend.storage import migrations
-from defend.storage.files import read_json, write, write_json
+from defend.storage.files import read_header, read_json, write, write_json
 from defend.storage.identity import UNRECORDED, Facts, Identity, digest
-from defend.storage.layout import DEFAULT_ROOT, LOCK, MANIFEST, RESULTS, WRITTEN
+from defend.storage.layout import DEFAULT_ROOT, HISTORY, LOCK, MANIFEST, MODEL, RESULTS, WRITTEN
 
 _LOCK_SECONDS = 0.5  # `in_use` holds the lock for a moment
 Parts = Mapping[str, Identity]  # an experiment's jobs by label, or else one part
@@ -68,7 +70,9 @@ def _take(folder: Path, parts: Parts, files: Collection[str], held: ExitStack) -
     manifest = _manifest(folder)
     difference = _difference(manifest, parts)
     require(
-        not difference, f"{folder} holds another experiment: {difference}. Choose another --out."
+        not difference,
+        f"{folder} holds another experiment: {difference}. Choose another --out, or leave "
+        "that out to get a new folder.",
     )
     written = manifest.get(WRITTEN, {})
     if written == UNRECORDED:
@@ -100,3 +104,20 @@ def publish(folder: Path, files: Mapping[str, bytes | str]) -> None:
     write_json(folder / MANIFEST, manifest)
     for name, content in contents.items():
         write(folder / name, content)
+
+
+def adopt_finished(folder: Path, parts: Parts) -> None:
+    """Copy in each run that a neighbouring experiment has trained in just the same way."""
+    wanted = {name for name in parts if not (folder / name).exists()}
+    for other in sorted(folder.parent.iterdir()):
+        with suppress(DefendError, OSError):  # a damaged neighbour has nothing to give
+            manifest = _manifest(other) if wanted and other.is_dir() else {}
+            for name in wanted & manifest.keys():
+                if digest(manifest[name]) == parts[name].key:
+                    read_header(other / name / MODEL)
+                    read_json(other / name / HISTORY)
+                    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+                        Path(shutil.copytree(other / name, Path(scratch, name))).rename(
+                            folder / name
+                        )
+                    wanted.remove(name)

@@ -57,7 +57,11 @@ class Identity:
             there, here = old.get(key, "not set"), new.get(key, "not set")
             if there not in (here, UNRECORDED) and (key in old or key not in self.defaults):
                 changed = key.startswith("sha256.")
-                return f"{key} differs" if changed else f"{key} is {there} there and {here} here"
+                return (
+                    f"{key} differs, since that has changed"
+                    if changed
+                    else f"{key} is {there} there and {here} here"
+                )
         return None
 
 

@@ -14,7 +14,7 @@ CLAIMS = "claims.json"
 WRITTEN = "written"  # the manifest's digests of each file that was published
 # In the folder of each of its runs
 RECIPE, STATE, MODEL = "recipe.json", "state.safetensors", "model.safetensors"
-HISTORY, EVALUATION = "history.json", "evaluation.json"
+HISTORY, EVALUATION, FAILURE = "history.json", "evaluation.json", "failure.json"
 _INNER = {"wandb", "figures", "tables", "measured"}
 
 

@@ -89,8 +89,8 @@ class Target:
         # A model that draws numbers may still repeat itself for a while.
         repeats = 2 if states == _generator_states(self.backend) else 30
         again = torch.stack([first, *(self.exact(probes) for _ in range(repeats))])
-        found = _magnitude(first[:-1]).median(), (again - first).abs().max()
-        self._scale, self._jitter = torch.stack(found).tolist()
+        found = torch.stack([_magnitude(first[:-1]).median(), (again - first).abs().max()])
+        self._scale, self._jitter = map(float, found.cpu())
         self.randomised = self._jitter > self._rounding * self._scale
         if self.randomised:
             self.draws, self._jitter = SEARCH_DRAWS, 0.0

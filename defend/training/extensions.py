@@ -1,5 +1,6 @@
 """Objectives made of the same public pieces that a user has: `Objective` and `maximise`."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from defend.errors import require
+from defend.errors import DefendError, require
 from defend.plugins import users_code
 from defend.targets.margins import logit_of, rivals
 from defend.targets.outputs import classify
@@ -26,6 +27,15 @@ class FromFunction(Objective):
     function: Callable[..., Tensor] = field(kw_only=True)
     options: dict[str, Any] = field(default_factory=dict, kw_only=True)
     default_ramp = MultiStep.default_ramp
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            inspect.signature(self.function).bind_partial(*range(4))
+        except TypeError as error:
+            raise DefendError(
+                "An objective takes four arguments: model, x, y and threat."
+            ) from error
 
     def loss(self, model: nn.Module, x: Tensor, y: Tensor, eps: Budget) -> Tensor:
         name = f"The objective {getattr(self.function, '__name__', '')}".strip()

@@ -63,8 +63,8 @@ def check_health(
     if len(guesses) == 1 and (y != int(guesses)).float().mean() > 0.25:
         raise TrainingError(
             f"Training collapsed to a constant guess in epoch {epoch}: the model calls everything "
-            f"class {int(guesses)}. Bring ε in more slowly (ramp=0.5), lower the learning rate or "
-            "ε, or use a wider model."
+            f"class {int(guesses)}. Bring ε in more slowly (set `ramp` to 0.5), lower the "
+            "learning rate or ε, or use a wider model."
         )
 
 

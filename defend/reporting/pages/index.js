@@ -1,7 +1,7 @@
 // The table of runs, its plots, and picking up a newer copy of this file.
 
 const POLL_SECONDS = 2;
-const STATES = ["running", "waiting", "stopped", "damaged", "finished"];
+const STATES = ["running", "waiting", "stopped", "not started", "failed", "damaged", "finished"];
 const PLOTS = {
   loss: { title: "Training loss", axis: "epoch" },
   robust_accuracy: { title: "Validation accuracy under PGD", axis: "epoch", isShare: true },
@@ -38,7 +38,7 @@ function nameCell(row) {
 
 function stateCell({ state, progress, left, measured, seeds }) {
   const label = html("span", { class: state }, state);
-  if (state === "finished" || state === "damaged") return [label];
+  if (!["running", "waiting", "stopped"].includes(state)) return [label];
   return [
     label,
     html("progress", { value: progress }),
