@@ -5,11 +5,15 @@ import socket
 import numpy as np
 import pytest
 import torch
+import wandb
 from commands import python
 from hypothesis import settings
 from torch import nn
 
 import defend
+from defend.attacks.planes import Method
+from defend.audit import evaluate as audit
+from defend.audit import radii
 from defend.audit.plans import PLANS, Stage
 from defend.models.architectures import lenet, strided
 from defend.reporting import page
@@ -105,6 +109,15 @@ def undrawn(request, monkeypatch):
 
 
 @pytest.fixture
+def unlogged(monkeypatch):
+    """The client reads its mode once, and keeps it until it is torn down."""
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
 def brief(monkeypatch):
     """A short audit, for tests that are not about its strength."""
     stages = [
@@ -114,6 +127,8 @@ def brief(monkeypatch):
     ]
     for name in ("box", "round", "sparse"):
         monkeypatch.setitem(PLANS, name, (stages, []))
+    for module in (audit, radii):
+        monkeypatch.setattr(module, "Method", lambda ball, n, *rest: Method(ball, min(n, 3), *rest))
 
 
 @pytest.fixture(scope="session")

@@ -80,7 +80,9 @@ def explore(page):
     look(page, "finished")
 
 
-def test_a_study_is_followed_from_start_to_finish(pages, tiny, tmp_path, monkeypatch, brief):
+def test_a_study_is_followed_from_start_to_finish(
+    pages, tiny, tmp_path, monkeypatch, brief, unlogged
+):
     desktop, phone = pages
     (tmp_path / "study.toml").write_text(STUDY)
     invoke("runs", tmp_path)
@@ -100,7 +102,6 @@ def test_a_study_is_followed_from_start_to_finish(pages, tiny, tmp_path, monkeyp
                 look(page, "running")
 
     monkeypatch.setattr(live.Live, "update_if_cheap", after_epoch)
-    monkeypatch.setenv("WANDB_MODE", "disabled")
     invoke("train", tmp_path / "study.toml", f"data={tiny}", "--out", tmp_path / NAME)
     expect(report.get_by_role("heading", name="Verdict")).to_be_visible()
     for page in (desktop, phone):

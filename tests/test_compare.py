@@ -53,7 +53,10 @@ def test_a_transferred_hit_lowers_the_figures(finished):
 def test_transfer_between_linear_models_has_its_closed_form():
     models, x = [linear(6, 1), linear(6, 1)], torch.randn(200, 6, dtype=torch.float64)
     y = (models[0](x)[:, 0] > 0).long()
-    side, right = 2 * y - 1, transfer(models, [x, x], y, defend.Linf(0.2).within(None))[:, :, 0] > 0
+    side, right = (
+        2 * y - 1,
+        transfer(models, [x, x], y, defend.Linf(0.2).within(None), None)[:, :, 0] > 0,
+    )
     for source, row in zip(models, right, strict=True):
         moved = x - 0.2 * side[:, None] * source.weight.sign()
         for target, found in zip(models, row, strict=True):

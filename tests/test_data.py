@@ -22,8 +22,8 @@ HTML = b"<!DOCTYPE html><html><body>404</body></html>"
 
 
 @pytest.fixture(scope="module")
-def arrays(digits):
-    return (255 * digits[0][:, 0]).round().byte().numpy(), digits[1].numpy()
+def arrays(forty):
+    return (255 * forty[0][:, 0]).round().byte().numpy(), forty[1].numpy()
 
 
 def csv_text(x, y, header=True):

@@ -1,6 +1,7 @@
 """Every tensor is made on the device of the model or data."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -57,8 +58,10 @@ def test_batches_shrink_when_memory_runs_out(cnn, digits):
 
 
 @pytest.mark.portable
-def test_verdicts_are_the_cpus_whatever_the_precision_settings(cnn, forty, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_verdicts_are_the_cpus_whatever_the_precision_settings(cnn, forty, device, request):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    flags.fp32_precision = "tf32"
     with torch.autocast("cuda" if device.type == "cuda" else "cpu"):
         curve, found = defend.fgsm_sweep(cnn, forty), defend.deepfool(cnn, *forty)
     assert curve.accuracy == pytest.approx(defend.fgsm_sweep(cnn.cpu(), forty).accuracy, abs=1 / 39)

@@ -35,16 +35,15 @@ def blocks(page):
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, brief, train_set, forty):
+def reader(tmp_path, monkeypatch, brief, unlogged, train_set, forty):
     """An empty folder, in which named data is small and a timm model is too."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr(watchdog, "_PROBED", 4)
     monkeypatch.setattr(
         loop._Loop, "_between_steps", lambda self, step, _: setattr(self, "stopped", step.step > 2)
     )
-    small = {"train": tuple(t[:1000] for t in train_set), "test": tuple(t[::5] for t in forty)}
+    small = {"train": tuple(t[:1000] for t in train_set), "test": tuple(t[::10] for t in forty)}
     read = sources.read_data
     monkeypatch.setenv("DEFEND_DATA", str(tmp_path / "data"))
     for name in ("MNIST", "FashionMNIST"):

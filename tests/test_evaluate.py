@@ -36,8 +36,9 @@ def test_a_linear_models_exact_robust_accuracy_is_found_and_certified(effort):
 
 
 def test_the_report_is_true_of_the_users_model(cnn, digits, monkeypatch):
-    monkeypatch.setattr(Backend, "block_values", 1)
-    monkeypatch.setattr(Backend, "batch_size", lambda *_: 16)
+    if digits[0].is_cpu:  # elsewhere such blocks would leave no room for work side by side
+        monkeypatch.setattr(Backend, "block_values", 1)
+        monkeypatch.setattr(Backend, "batch_size", lambda *_: 16)
     x, y = digits
     report = defend.evaluate(cnn, digits, 0.08, n=20)
     x, y = x[report.indices], y[report.indices]
@@ -55,7 +56,7 @@ def test_the_report_is_true_of_the_users_model(cnn, digits, monkeypatch):
     assert not survived[predict(cnn, defend.pgd(cnn, x, y, 0.08, restarts=3)) != y].any()
 
 
-def test_every_form_of_data_gives_the_same_report(cnn, digits):
+def test_every_form_of_data_gives_the_same_report(cnn, digits, brief):
     dataset = TensorDataset(*digits)
     forms = [
         dataset,
@@ -79,7 +80,7 @@ def test_fgsm_training_is_flagged_for_masking(digits):
     assert "not robustness" in str(report)
 
 
-def test_a_robust_model_is_not(digits):
+def test_a_robust_model_is_not(digits, brief):
     report = defend.evaluate(defend.load("fast"), digits, n=12)
     assert report.robust_accuracy > 0.8
     assert report.gradient_masking is False

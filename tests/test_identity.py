@@ -36,9 +36,8 @@ SMALL = ["model=mlp", "model.hidden=[8]", "train.epochs=1", "evaluate.n=2"]
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, unlogged):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr("sys.dont_write_bytecode", True)
 
 
@@ -120,7 +119,7 @@ def test_compare_tells_models_apart_by_their_code(tiny):
 
 def test_a_factory_needs_weights_unless_it_loads_its_own(tiny):
     write_net()
-    Path("own.py").write_text("import defend\ndef make():\n    return defend.load('goodfellow')\n")
+    Path("own.py").write_text("import defend\ndef make():\n    return defend.load('masked')\n")
     for command in (["evaluate", "net.py:Net"], ["compare", "net.py:Net"]):
         with pytest.raises(defend.DefendError, match="random weights.*--weights"):
             invoke(*command, "--data", tiny)

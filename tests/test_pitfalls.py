@@ -12,7 +12,7 @@ from torch import nn
 
 import defend
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("brief")]
 ATTACKS = {
     "fgsm": lambda model, x, y: defend.fgsm(model, x, y, 0.4),
     "fgsm-l2": lambda model, x, y: defend.fgsm(model, x, y, 9, norm=2),

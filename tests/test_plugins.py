@@ -37,9 +37,8 @@ SMALL = ["model=mlp", "model.hidden=[8]", "train.epochs=1", "evaluate.n=3"]
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, unlogged):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     Path("idea.py").write_text(IDEA)
 

@@ -25,14 +25,13 @@ QUICK = ["model=mlp", "model.hidden=[16]", "train.epochs=20", "evaluate.n=1"]
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, unlogged):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WANDB_MODE", "disabled")
 
 
 @pytest.fixture(scope="module")
-def pixels(digits):
-    return (255 * digits[0]).round().flatten(1).numpy()
+def pixels(forty):
+    return (255 * forty[0]).round().flatten(1).numpy()
 
 
 def table(name, *columns, header=""):

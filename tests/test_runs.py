@@ -152,7 +152,7 @@ def test_compare_takes_a_parent_folder(study, tmp_path):
 
 def test_a_failed_run_and_one_that_never_began_say_so(tiny, tmp_path):
     invoke("runs", tmp_path)
-    wild = ["train.optimizer=sgd", 'grid."train.learning_rate"=[1e30,0.1]']
+    wild = ["data.validation=0", "train.optimizer=sgd", 'grid."train.learning_rate"=[1e30,0.1]']
     with pytest.raises(defend.TrainingError):
         invoke("train", *SMALL, *wild, f"data={tiny}", "--out", tmp_path / "out")
     failed, other = listed(tmp_path / "index.html")["out"]["rows"]
