@@ -14,6 +14,7 @@ from benchmarks.common import header, row, timed
 from defend.commands import live
 from defend.commands.train import train_recipe
 from defend.recipe.recipe import read_recipe
+from defend.storage.files import read_json
 
 RUNS = 500
 
@@ -45,6 +46,10 @@ def main() -> None:
         seconds, pages = train_fast(root / "fast")
         header("work", "seconds")
         row("`defend train fast`", f"{seconds:.0f}")
+        row(
+            "of that, training",
+            f"{read_json(root / 'fast/results.json')['runs'][0]['train_seconds']:.0f}",
+        )
         row("of that, the live pages", f"{pages:.2f} ({pages / seconds:.2%})")
         for copy in range(1, RUNS):
             shutil.copytree(root / "fast", root / str(copy), copy_function=os.link)

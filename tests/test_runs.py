@@ -132,7 +132,7 @@ def test_training_keeps_its_report_and_the_index_current(tiny, tmp_path, monkeyp
 def test_time_left_follows_the_pace_of_the_nearest_runs():
     def run(name, *seconds, measured=None):
         epochs = [{"seconds": value} for value in seconds]
-        return survey.Run(name, 0, {"train": {"epochs": 4}}, epochs=epochs, measured=measured)
+        return survey.Run(name, 0, planned=4, epochs=epochs, measured=measured)
 
     runs = [run("a", 2, 2, 2, 2, measured={"seconds": 5}), run("a"), run("b", 12), run("c")]
     experiment = survey.Experiment(Path(), True, runs, 0)

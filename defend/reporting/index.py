@@ -11,7 +11,7 @@ from defend.reporting.listing import listing
 from defend.reporting.survey import Survey
 from defend.reporting.templates import template
 from defend.storage.files import Record, write
-from defend.storage.layout import DEFAULT_ROOT, experiments_under, in_use
+from defend.storage.layout import DEFAULT_ROOT, experiments_under
 
 INDEX = "index.html"
 _CACHE, _CACHE_FORMAT = ".index.json", "1"
@@ -40,9 +40,7 @@ def indexes_of(out: Path) -> list[Path]:
 
 
 def listed_under(root: Path, survey: Survey) -> Record:
-    found = [
-        survey.experiment(folder, running=in_use(folder)) for folder in experiments_under(root)
-    ]
+    found = [survey.experiment(folder) for folder in experiments_under(root)]
     return listing(root, found)
 
 

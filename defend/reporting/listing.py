@@ -85,8 +85,7 @@ def _rows(experiment: Experiment) -> Iterator[Record]:
             _row(experiment, f"seed {place if run.seed is None else run.seed}", [run])
             for place, run in enumerate(runs * (len(runs) > 1))
         ]
-        settings = printable(summary.settings_of(runs[0].settings))
-        yield _row(experiment, name, runs) | {"each": seeds, "settings": settings}
+        yield _row(experiment, name, runs) | {"each": seeds, "settings": runs[0].settings}
 
 
 def _keep_differences(rows: Sequence[Record]) -> list[str]:

@@ -61,8 +61,10 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
     return mean, math.dist(values, [mean] * count) / math.sqrt(count - 1) if count > 1 else None
 
 
-def mean_curve(curves: Iterable[Points]) -> list[tuple[float, float, float]]:
+def mean_curve(curves: Sequence[Points]) -> list[tuple[float, float, float]]:
     """Each position, with the mean and the spread of the curves that reach it."""
+    if len(curves) == 1:
+        return [(position, value, 0.0) for position, value in curves[0]]
     columns = defaultdict(list)
     for curve in curves:
         for position, value in curve:

@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from defend.errors import DefendError, require
+from defend.errors import DefendError, printable, require
 from defend.plugins import file_digest
+from defend.reporting.summary import settings_of
 from defend.storage import layout
 from defend.storage.files import Record, read_header, read_json
 from defend.threats.names import described, size_label
@@ -21,7 +22,8 @@ _MALFORMED = (KeyError, TypeError, AttributeError, IndexError, ValueError)
 class Run:
     name: str
     seed: int | None = None
-    settings: Record = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    planned: int = 0  # epochs
     started: bool = False
     trained: bool = False
     epochs: list[Record] = field(default_factory=list)
@@ -53,8 +55,7 @@ class Experiment:
 
 
 def epochs_left(run: Run) -> int:
-    planned = run.settings.get("train", {}).get("epochs", 0)
-    return 0 if run.trained else max(0, int(planned) - len(run.epochs))
+    return 0 if run.trained else max(0, run.planned - len(run.epochs))
 
 
 def _brief(run: Record) -> Record:
@@ -123,10 +124,11 @@ class Survey:
         whole = self._read(folder / layout.MODEL, lambda path: read_header(path) is not None)
         require(whole, f"{folder} has lost its {layout.MODEL}.")
         run.trained, run.epochs = True, epochs
-        run.measured = self._read(folder / layout.EVALUATION, lambda p: _brief(read_json(p)))
+        run.measured = self._read(
+            folder / layout.EVALUATION, lambda p: _brief(read_json(p, floats=str))
+        )
 
-    def _trained(self, folder: Path, facts: Record) -> Run:
-        run = Run(facts["variant"], facts["seed"], facts)
+    def _trained(self, folder: Path, run: Run) -> Run:
         try:
             self._fill(run, folder)
         except (DefendError, OSError) as error:
@@ -141,19 +143,26 @@ class Survey:
             # Each run's own folder holds its figures, so this large file is only checked.
             ours = manifest["results"]
             self._read(results, lambda path: file_digest(path) in ours or bool(read_json(path)))
-            return [self._trained(folder / label, facts) for label, facts in parts.items()]
-        briefs = self._read(results, lambda path: [*map(_brief, read_json(path)["runs"])])
+            return [self._trained(folder / label, Run(*facts)) for label, facts in parts.items()]
+        briefs = self._read(
+            results, lambda path: [*map(_brief, read_json(path, floats=str)["runs"])]
+        )
         if not briefs:
             return [Run(folder.name, started=True, trained=True)]
-        return [Run(b["name"], b["seed"], {}, True, True, [], b) for b in briefs]
+        return [Run(b["name"], b["seed"], started=True, trained=True, measured=b) for b in briefs]
 
-    def experiment(self, folder: Path, *, running: bool) -> Experiment:
-        """A folder that cannot be read gives one run, which holds the reason."""
+    def experiment(self, folder: Path, *, running: bool | None = None) -> Experiment:
+        """A folder that cannot be read gives one run, which holds the reason.
+
+        Unless `running` is given, the folder's lock tells, and is tried only if work is left.
+        """
         self._changed = 0.0
         try:
             runs = self._runs(folder)
         except (DefendError, OSError) as error:
             runs = [Run(folder.name, damage=str(error))]
+        if running is None:
+            running = not all(run.measured for run in runs) and layout.in_use(folder)
         return Experiment(folder, running, runs, self._changed or time.time())
 
 
@@ -161,8 +170,8 @@ def _manifest(path: Path) -> Record:
     parts = read_json(path)
     written = parts.pop(layout.WRITTEN, {})
     trains = any("train" in facts for facts in parts.values())
-    for facts in parts.values() if trains else ():
-        facts.update(variant=str(facts["variant"]), seed=int(facts["seed"]))
-        facts["train"]["epochs"] = int(facts["train"]["epochs"])
+    for label, facts in parts.items() if trains else ():
+        settings, epochs = printable(settings_of(facts)), int(facts["train"]["epochs"])
+        parts[label] = [str(facts["variant"]), int(facts["seed"]), settings, epochs]
     results = written.get(layout.RESULTS, []) if isinstance(written, dict) else []
     return {"parts": parts, "trains": trains, "results": results}

@@ -39,9 +39,9 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
     write(path, as_json(record))
 
 
-def _parse(path: Path, text: str | bytes, upgrade: Upgrade) -> Record:
+def _parse(path: Path, text: str | bytes, upgrade: Upgrade, floats: type = float) -> Record:
     try:
-        record: dict[str, Any] = json.loads(text)
+        record: dict[str, Any] = json.loads(text, parse_float=floats)
         number = int(record.pop("format"))
         if number == 1:  # through JSON again, which has no tuples
             record = json.loads(json.dumps(upgrade(record)))
@@ -54,8 +54,9 @@ def _parse(path: Path, text: str | bytes, upgrade: Upgrade) -> Record:
     return record
 
 
-def read_json(path: Path, upgrade: Upgrade = dict) -> Record:
-    return _parse(path, path.read_bytes(), upgrade)
+def read_json(path: Path, upgrade: Upgrade = dict, *, floats: type = float) -> Record:
+    """With `floats=str`, decimals stay text, which halves the time where few are needed."""
+    return _parse(path, path.read_bytes(), upgrade, floats)
 
 
 def open_tensors(path: Path, framework: str) -> Any:
