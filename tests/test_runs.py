@@ -72,6 +72,14 @@ def test_damage_is_one_row_with_its_reason(study, tmp_path, file, content, reaso
     assert found["whole"]["state"] == "finished"
 
 
+def test_seeds_that_were_measured_differently_are_not_averaged(study):
+    file = study / "plain-seed0/evaluation.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"threat": 0.01}))
+    invoke("runs", study)
+    row = listed(study / "index.html")["b"]["rows"][0]
+    assert (row["state"], row["budget"], row["measured"]) == ("stopped", "0.01", 1)
+
+
 def test_released_folders_are_listed(tmp_path):
     shutil.copytree(Path(__file__).parent / "format1", tmp_path, dirs_exist_ok=True)
     invoke("runs", tmp_path)
@@ -142,6 +150,7 @@ def test_time_left_follows_the_pace_of_the_nearest_runs():
 def test_compare_takes_a_parent_folder(study, tmp_path):
     invoke("evaluate", study, "--n", 2, "--eps", 0.1, "--out", tmp_path / "again")
     assert (tmp_path / "again/tables/summary.md").read_text(encoding="utf-8").count("\n") == 2 + 2
+    shutil.copytree(study, tmp_path / "copy")
     for out in ("first", "second"):  # the second finds the first in the folder
         invoke("compare", tmp_path, "--out", tmp_path / out)
         names = sorted(run["name"] for run in results(tmp_path / out)["runs"])

@@ -80,10 +80,14 @@ def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tensor.view(*args, **kwargs)
 
 
+def _channels_last(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None else grad.contiguous(memory_format=torch.channels_last)
+
+
 def _flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The gradient comes back in the input's layout: activations are slow on a mix of two."""
     if input.grad_fn and input.dim() == 4 and input.stride(1) == 1:
-        input.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+        input.register_hook(_channels_last)
     return input.flatten(*args, **kwargs)
 
 

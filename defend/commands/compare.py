@@ -179,14 +179,9 @@ def compare(
     found = [each for source in sources for each in _within(source)]
     require(len(found) <= MOST_MODELS, f"Give at most {MOST_MODELS} models, not {len(found)}.")
     opened = (_entry(*each, trusted) for each in found)
-    entries = list({(entry.file, entry.family): entry for entry in opened}.values())
-    models = [
-        (
-            e.model,
-            replace(e.card, reading=reading.over(e.card.reading)),
-        )
-        for e in entries
-    ]
+    # A run that two folders hold is one model, and not two seeds.
+    entries = list({(e.file and file_digest(e.file), e.family): e for e in opened}.values())
+    models = [(e.model, replace(e.card, reading=reading.over(e.card.reading))) for e in entries]
     data, sets = _test_sets(entries, models, data and data_name(data))
     test, bounds = sets[0][0], sets[0][1].bounds
     require(

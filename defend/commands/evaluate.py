@@ -17,7 +17,7 @@ from defend.reporting.tracking import Session
 from defend.storage.files import Record, read_json
 from defend.storage.folder import default_folder
 from defend.storage.identity import Identity, left_alone, weights_digest
-from defend.storage.layout import RECIPE
+from defend.storage.layout import MANIFEST, RECIPE
 from defend.targets.defaults import trained_threat
 from defend.threats.box import Box
 from defend.threats.budgets import threat_of
@@ -68,7 +68,8 @@ def _record(task: _Task, reading: ReadingChoice, out: Path, session: Session) ->
         "model": config["model"],
         "weights_sha256": config["sha256"]["weights"],
     } | task.measurement.take()
-    if file and file.with_name(RECIPE).exists():  # so that a study's seeds are taken together
+    # The seeds of one experiment are taken together.
+    if file and file.with_name(RECIPE).exists() and (file.parent.parent / MANIFEST).exists():
         recipe = read_json(file.with_name(RECIPE))
         record |= {"method": recipe["variant"], "seed": recipe["seed"]}
     with session.run(name, config, "evaluate", resume=False) as tracker:

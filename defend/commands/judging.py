@@ -69,10 +69,8 @@ class Judge:
 
     def _subject(self, about: Models, variant: str, runs: Runs) -> Subject:
         run, experiment = runs[variant], self._experiment
-        inputs, names = (
-            experiment.inputs[_label(run)],
-            {variant, about.source or variant, *about.also},
-        )
+        inputs = experiment.inputs[_label(run)]
+        names = {variant, about.source or variant, *about.also}
         models, train = {name: experiment.model(_label(runs[name])) for name in names}, inputs.train
         return Subject(
             models[variant],
@@ -118,10 +116,8 @@ class Judge:
 
     def drawn(self, drawing: Drawing) -> Figure | None:
         for runs in self._seeds(drawing)[:1]:
-            draw, subject = (
-                plugins.resolve(drawing.draw, "drawing"),
-                self._subject(drawing, drawing.variant, runs),
-            )
+            draw = plugins.resolve(drawing.draw, "drawing")
+            subject = self._subject(drawing, drawing.variant, runs)
             with plugins.users_code(f"Drawing {drawing.name}"):
                 figure = draw(subject)
             require(isinstance(figure, Figure), f"{drawing.draw} must return a Matplotlib figure.")

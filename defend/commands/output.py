@@ -9,13 +9,8 @@ from defend.storage.files import Record, as_json
 from defend.storage.folder import publish
 from defend.storage.layout import CLAIMS, REPORT, RESULTS
 
-FILES = (
-    RESULTS,
-    CLAIMS,
-    REPORT,
-    *page.FIGURE_FILES,
-    *tables.FILES,
-)  # checked before any work is done
+# These are checked before any work is done.
+FILES = (RESULTS, CLAIMS, REPORT, *page.FIGURE_FILES, *tables.FILES)
 
 
 def publish_results(out: Path, results: Record, drawn: page.Drawn = ()) -> None:

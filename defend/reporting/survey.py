@@ -67,6 +67,7 @@ def _brief(run: Record) -> Record:
         "name": str(run.get("method", run["name"])),
         "seed": run["seed"],
         "budget": described(threat),
+        "how": [described(threat), run["n"], run["effort"]],
         "axis": size_label(threat),
         "masking": bool(run["gradient_masking"]),
         "seconds": float(run.get("evaluate_seconds") or 0),
@@ -143,7 +144,9 @@ class Survey:
             # Each run's own folder holds its figures, so this large file is only checked.
             ours = manifest["results"]
             self._read(results, lambda path: file_digest(path) in ours or bool(read_json(path)))
-            return [self._trained(folder / label, Run(*facts)) for label, facts in parts.items()]
+            return _alike(
+                [self._trained(folder / name, Run(*facts)) for name, facts in parts.items()]
+            )
         briefs = self._read(
             results, lambda path: [*map(_brief, read_json(path, floats=str)["runs"])]
         )
@@ -164,6 +167,15 @@ class Survey:
         if running is None:
             running = not all(run.measured for run in runs) and layout.in_use(folder)
         return Experiment(folder, running, runs, self._changed or time.time())
+
+
+def _alike(runs: list[Run]) -> list[Run]:
+    """While seeds are being measured in a new way, those that are not yet count as unmeasured."""
+    first: Record = {}
+    for run in runs:
+        if run.measured and run.measured["how"] != first.setdefault(run.name, run.measured["how"]):
+            run.measured = None
+    return runs
 
 
 def _manifest(path: Path) -> Record:
