@@ -231,3 +231,11 @@ def test_weight_perturbation_equals_the_papers_procedure(net, digits):
     torch.manual_seed(1)
     defend.AWP(0.1, gamma=0.05)(net, x, y).backward()
     torch.testing.assert_close(*([w.grad for w in model.parameters()] for model in (net, twin)))
+
+
+def test_inputs_that_are_not_images_are_not_shifted():
+    x, seen = torch.rand(4, 6), []
+    with pytest.warns(UserWarning, match="not images"):
+        job = {"epochs": 1, "shift": 1, "affine": 0.1, "augment": lambda x: seen.append(x) or x}
+        defend.fit(nn.Linear(6, 2), (x, [0, 1, 0, 1]), **job)
+    assert seen[0].sum() == pytest.approx(x.sum())

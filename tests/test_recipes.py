@@ -2,6 +2,7 @@ import pytest
 
 import defend
 from defend import catalog
+from defend.models.blueprint import Blueprint
 from defend.recipe.recipe import read_recipe
 
 
@@ -70,3 +71,14 @@ def test_letter_case_does_not_matter(tmp_path):
     (job,) = read_recipe(str(tmp_path / "a.toml"), ["Objective=PGD", "objective.Steps=2"]).jobs
     assert (job.data.name, job.model, job.model_options["hidden"]) == ("mnist", "lenet", (9,))
     assert (job.train.optimizer, job.objective) == ("sgd", defend.PGD(steps=2))
+
+
+def test_a_convnet_is_built_as_its_tables_say():
+    layers = 'model.convolutions=[{channels=4,kernel=5,stride=2,padding=2},{channels=6,pool="max"}]'
+    (job,) = read_recipe("fast", [layers, "model.batch_norm=true", "model.hidden=[]"]).jobs
+    model = Blueprint(job.model, (1, 28, 28), 10, job.model_options).build()
+    names = "Threshold Conv2d BatchNorm2d SiLU Conv2d BatchNorm2d SiLU MaxPool2d Flatten Linear"
+    assert " ".join(type(layer).__name__ for layer in model) == names
+    assert model[-1].in_features == 6 * 6 * 6
+    with pytest.raises(defend.DefendError, match="convolutions"):
+        read_recipe("fast", ["model.convolutions=[{channels=4,kernal=5}]"])

@@ -14,7 +14,7 @@ _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
 _POOLS = {"max": nn.MaxPool2d, "average": nn.AvgPool2d}
 
 
-@pydantic.with_config(extra="forbid")
+@pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
 class Convolution(TypedDict, total=False):
     channels: Required[pydantic.PositiveInt]
     kernel: pydantic.PositiveInt  # 3
