@@ -7,7 +7,7 @@ from tests.second_device import counts
 
 def main() -> None:
     header("model", "work", "launches", "waits", "robust accuracy", "on the CPU")
-    for name, model, data in cases({"fast": 100, "goodfellow": 100, "robust": 100}):
+    for name, model, data in cases({"fast": 100, "goodfellow": 100}):
         on_cpu = defend.evaluate(model, data, device="cpu").robust_accuracy
         model.to("sim")
         counts.clear()

@@ -51,7 +51,9 @@ def survivors(model: nn.Sequential, data: Batch, threat: defend.Threat) -> dict[
 def main() -> None:
     torch.manual_seed(0)
     header("model", "images", "full audit", "PGD behind the threshold", "AutoAttack", "all of them")
-    for name, model, data in cases({"goodfellow": 1000, "fast": 1000, "robust": 1000}):
+    for name, model, data in cases(
+        {"goodfellow": 1000, "fast": 1000, "robust": 1000, "robust-l2": 500}
+    ):
         found = list(survivors(model, data, as_threat(model.training_eps)).values())
         found.append(torch.stack([each for each in found if each is not None]).all(0))
         row(name, len(data[1]), *("n/a" if s is None else f"{s.float().mean():.1%}" for s in found))
