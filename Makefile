@@ -6,15 +6,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: demo test lint peers benchmarks
+.PHONY: demo test test-accelerator lint peers benchmarks
 
 demo: .venv/installed
 	$(BIN)/defend train quickstart
 
-# Then the attacks, objectives and certificates again, on a stand-in for a GPU or on a real one.
-ACCELERATOR ?= sim
 test: .venv/installed
 	$(BIN)/pytest
+
+# The attacks, objectives and certificates again, on a simulated GPU or on a real one.
+ACCELERATOR ?= sim
+test-accelerator: .venv/installed
 	$(BIN)/pytest --accelerator $(ACCELERATOR)
 
 lint: .venv/installed

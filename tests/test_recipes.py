@@ -10,7 +10,7 @@ from defend.recipe.recipe import read_recipe
 def test_every_shipped_recipe_resolves(name):
     recipe = read_recipe(name)
     assert recipe.description
-    assert all(job.eps in (0.25, 0.3) for job in recipe.jobs)
+    assert all(job.eps in (0.25, 0.3, {"l2": 2}) for job in recipe.jobs)
 
 
 def test_overrides_win_over_variants():
