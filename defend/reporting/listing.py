@@ -12,7 +12,7 @@ from urllib.parse import quote
 from defend.errors import printable
 from defend.reporting import summary
 from defend.reporting.methods import mean_and_spread, mean_curve
-from defend.reporting.survey import ACCURACIES, Experiment, Run, epochs_left
+from defend.reporting.survey import Experiment, Run, epochs_left
 from defend.storage.files import Record
 from defend.storage.layout import REPORT
 
@@ -60,7 +60,7 @@ def _progress(experiment: Experiment, runs: Sequence[Run]) -> Record:
 
 def _row(experiment: Experiment, name: str, runs: Sequence[Run]) -> Record:
     measured = [run.measured for run in runs if run.measured]
-    values = {key: [m["accuracy"].get(key) for m in measured] for key in ACCURACIES}
+    values = {key: [m["accuracy"].get(key) for m in measured] for key in summary.ACCURACIES}
     return _progress(experiment, runs) | {
         "name": printable(name),
         "seeds": len(runs),
@@ -134,7 +134,7 @@ def _cells(name: str, row: Record) -> list[str]:
         state += f" {int(100 * row['progress'])}%" + f", {row['left']} left" * bool(row["left"])
     if "accuracy" not in row:
         return [name, state]
-    figures = (row["accuracy"].get(key) for key in ACCURACIES)
+    figures = (row["accuracy"].get(key) for key in summary.ACCURACIES)
     shown = [summary.percent(*figure) if figure else "" for figure in figures]
     seeds = row["seeds"] if row["measured"] == row["seeds"] else f"{row['measured']}/{row['seeds']}"
     remark = row["damage"] or textwrap.shorten(

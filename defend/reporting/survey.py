@@ -9,12 +9,11 @@ from typing import Any
 
 from defend.errors import DefendError, printable, require
 from defend.plugins import file_digest
-from defend.reporting.summary import settings_of
+from defend.reporting.summary import ACCURACIES, settings_of
 from defend.storage import layout
 from defend.storage.files import Record, read_header, read_json
 from defend.threats.names import described, size_label
 
-ACCURACIES = ("clean", "fgsm", "robust", "certified")
 _MALFORMED = (KeyError, TypeError, AttributeError, IndexError, ValueError)
 
 
