@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class Backend:
             named = getattr(self._module, "get_device_name", str)
             hardware = f"{named(self.device)}; {hardware}"
         return {
-            "defend": version("defend"),
+            "defend": next((own.version for own in distributions(name="defend")), "not installed"),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
             "system": platform.system(),
