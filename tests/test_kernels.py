@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from models import Functional, Wrapped
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from defend.backends import backend
+import defend
+from defend.backends import backend, spectral
 from defend.backends.tuning import Tuned
 from defend.targets.outputs import pick
 
@@ -44,6 +47,47 @@ def test_convolutions_and_pooling(channels, geometry):
     )
     with torch.no_grad():
         torch.testing.assert_close(Tuned(model)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "padding"),
+    [((12, 12), (5, 5), (0, 0)), ((7, 10), (3, 4), (1, 2)), ((3, 1), (2, 3), (4, 1))],
+)
+def test_a_convolution_through_spectra_is_torchs(size, kernel, padding, monkeypatch):
+    monkeypatch.setattr(spectral, "_MOST_SPECTRUM", 2000)  # so that the batch goes in pieces
+    x, weight, bias = given = [torch.randn(s) for s in ((9, 3, *size), (4, 3, *kernel), (4,))]
+    for tensor in given:
+        tensor.requires_grad_()
+    outs = spectral.convolve(x, weight, bias, padding), F.conv2d(x, weight, bias, padding=padding)
+    ours, torchs = ([out, *torch.autograd.grad(out.sin().sum(), given)] for out in outs)
+    torch.testing.assert_close(ours, torchs, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(*outs, rtol=0, atol=2e-5)
+
+
+def test_spectra_serve_large_batches_but_never_fgsm(monkeypatch):
+    """They would break the ties of pooling on a blank background in another way than torch."""
+    layers = nn.Conv2d(1, 32, 2, 2), nn.Conv2d(32, 32, 5, padding=2), nn.MaxPool2d(2)
+    model, calls = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 49, 10)), []
+    convolve = spectral.convolve
+    monkeypatch.setattr(spectral, "convolve", lambda *a: calls.append(1) or convolve(*a))
+    x, y = torch.full((64, 1, 28, 28), 0.5), torch.arange(64) % 10
+    slope = torch.autograd.grad(F.cross_entropy(model(x.requires_grad_()), y), x)[0]
+    x = x.detach()
+    assert (defend.fgsm(model, x, y, 0.25) == x + 0.25 * slope.sign()).float().mean() > 0.999
+    tuned = tune(model, x[:4])
+    calls.clear()
+    tuned(x[:1])
+    assert not calls
+    torch.testing.assert_close(tuned(x), model(x))
+    assert calls
+
+
+def test_a_block_that_runs_again_in_the_backward_pass_does_without_spectra():
+    first, block = nn.Conv2d(3, 32, 2, 2), nn.Conv2d(32, 32, 5, padding=2)
+    model = Wrapped(first, after=lambda z: checkpoint(block, z, use_reentrant=False).mean((2, 3)))
+    x = torch.rand(64, 3, 28, 28)
+    ours, plain = (outputs_and_gradients(net, x) for net in (tune(model, x[:4]), model))
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
 
 
 def test_a_model_that_flattens_with_view_is_tuned(cnn, digits):

@@ -45,7 +45,7 @@ def sweep(
     target: Target, x: Tensor, y: Tensor, threat: Threat, sizes: list[float]
 ) -> tuple[Verdicts, Tensor]:
     """The verdicts on one block, and the gradient that its attacks follow."""
-    logits, gradient = target.gradient(x, soft_margin, y)
+    logits, gradient = target.exact_gradient(x, soft_margin, y)
     clean, members = target.right(x, y, logits), []
     for ball in threat.members:
         balls = (ball.resized(size * threat.unit(ball)) for size in sizes)

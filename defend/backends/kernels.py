@@ -1,6 +1,7 @@
 """CPU kernels that are faster than torch's own on small images."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,12 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from defend.backends import spectral
+
 _Pair = int | tuple[int, int]
 _THIN = 2  # the most input channels for which `_ThinGradient` beats oneDNN
 
 
+@lru_cache(8)
+@torch.inference_mode(False)
+def _sources(shape: torch.Size, kernel: torch.Size, *geometry: tuple[int, int]) -> Tensor:
+    """For each entry of each patch, the number of its pixel: from 1, and 0 in the padding."""
+    numbers = torch.arange(1, shape.numel() + 1, dtype=torch.float64, device="cpu")
+    return F.unfold(numbers.view(1, *shape), kernel, *geometry).long().flatten(1)
+
+
 class _ThinGradient(torch.autograd.Function):
-    """Attach the input gradient of `out = conv(x)` as a matrix product and a fold.
+    """Attach the input gradient of `out = conv(x)` as a matrix product and a scatter.
 
     oneDNN vectorises this gradient over input channels, so on a grey image it is five times
     slower than this, and costs more than all the other layers of a LeNet together.
@@ -23,7 +34,8 @@ class _ThinGradient(torch.autograd.Function):
     def forward(ctx: Any, out: Tensor, x: Tensor, weight: Tensor, geometry: Any) -> Tensor:
         ctx.mark_dirty(out)
         ctx.save_for_backward(weight)
-        ctx.size, ctx.dtype, ctx.geometry = x.shape[2:], x.dtype, geometry
+        ctx.shape, ctx.dtype = x.shape[1:], x.dtype
+        ctx.sources = _sources(ctx.shape, weight.shape[2:], *map(_pair, geometry))
         return out
 
     @staticmethod
@@ -31,10 +43,17 @@ class _ThinGradient(torch.autograd.Function):
         (weight,) = ctx.saved_tensors
         filters = weight.flatten(1).T.to(grad.dtype).expand(len(grad), -1, -1)
         patches = torch.bmm(filters, grad.flatten(2)).to(ctx.dtype)
-        return grad, F.fold(patches, ctx.size, weight.shape[2:], *ctx.geometry), None, None
+        # This is `fold`, which takes three times as long.
+        sums = patches.new_zeros(len(grad), 1 + ctx.shape.numel())
+        sums.scatter_add_(1, ctx.sources.expand(len(grad), -1), patches.flatten(1))
+        return grad, sums[:, 1:].reshape(-1, *ctx.shape).contiguous(), None, None
 
 
-def _conv2d(
+def _pair(value: _Pair) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -45,9 +64,12 @@ def _conv2d(
 ) -> Tensor:
     # A channels-last weight makes the output, and so every layer after it, channels-last.
     weight = weight.to(memory_format=torch.channels_last)
-    thin = input.shape[1] <= _THIN and groups == 1 and not isinstance(padding, str)
-    if not (thin and input.requires_grad):
+    if groups > 1 or isinstance(padding, str) or input.dim() != 4 or not input.is_cpu:
         return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    if _pair(stride) == _pair(dilation) == (1, 1) and spectral.pays(input, weight, _pair(padding)):
+        return spectral.convolve(input, weight, bias, _pair(padding))
+    if input.shape[1] > _THIN or not input.requires_grad:
+        return F.conv2d(input, weight, bias, stride, padding, dilation)
     out = F.conv2d(input.detach(), weight, bias, stride, padding, dilation)
     return _ThinGradient.apply(out, input, weight, (dilation, padding, stride))  # type: ignore[no-any-return]
 
@@ -92,7 +114,7 @@ def _flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 _SAME_RESULT: dict[Any, Callable[..., Tensor]] = {
-    F.conv2d: _conv2d,
+    F.conv2d: conv2d,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
     Tensor.flatten: _flatten,

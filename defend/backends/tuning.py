@@ -1,17 +1,19 @@
 """Run any module on the faster kernels, without changing the module or what it computes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from defend.backends import spectral
 from defend.backends.kernels import Kernels
 from defend.backends.modules import buffers_kept, has_hooks, mode
 
 Pick = Callable[[Any], Tensor]
 _TOLERANCE, _BFLOAT16_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.1, 0.02
+_LARGE_BATCH = 1 << 16
 
 
 def _layers(model: nn.Module) -> Iterator[nn.Module]:
@@ -33,9 +35,16 @@ def _is_stock(layer: nn.Module) -> bool:
 class Tuned(nn.Module):
     """`model`, sharing its weights, on the faster kernels."""
 
-    def __init__(self, model: nn.Module, *, bfloat16: bool = False, dropout: bool = True) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        bfloat16: bool = False,
+        dropout: bool = True,
+        spectra: bool = True,
+    ) -> None:
         super().__init__()
-        self.model, self.reduced = model, bfloat16
+        self.model, self.reduced, self.spectra = model, bfloat16, spectra
         layers = list(_layers(model))
         # ReLU commutes with max-pooling, and after it has a quarter of the work.
         for i in range(len(layers) - 1):
@@ -47,7 +56,8 @@ class Tuned(nn.Module):
     def forward(self, x: Any) -> Any:
         # Under an outer autocast, even a disabled one, cached weights would outlive each update.
         precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
-        with precision, Kernels(dropout=self.dropout):
+        spectra = nullcontext() if self.spectra else spectral.avoided()
+        with precision, spectra, Kernels(dropout=self.dropout):
             for layer in self.layers:
                 x = layer(x)
         return x
@@ -79,6 +89,13 @@ def _agrees(model: nn.Module, x: Tensor, pick: Pick, *, bfloat16: bool) -> bool:
     return _near(out, expected, _TOLERANCE, scale) and bool(same_slopes)
 
 
+def _takes_spectra(model: nn.Module, x: Tensor, pick: Pick) -> bool:
+    """A few inputs never go that way by themselves. The last may be real, and so have ties."""
+    with suppress(Exception), spectral.as_for(_LARGE_BATCH):
+        return _agrees(model, x[:-1], pick, bfloat16=False)
+    return False
+
+
 def fastest(
     model: nn.Module, x: Tensor, pick: Pick, *, training: bool, bfloat16: bool
 ) -> nn.Module:
@@ -88,11 +105,12 @@ def fastest(
     with suppress(Exception):
         if training and not _agrees(model, x, pick, bfloat16=False):
             return model
+        spectra = _takes_spectra(model, x, pick)
         with mode(model, training=False):
             for reduced in (False, True) if bfloat16 else (False,):
                 if not _agrees(model, x, pick, bfloat16=reduced):
                     break
-                best = Tuned(model, bfloat16=reduced)
+                best = Tuned(model, bfloat16=reduced, spectra=spectra)
     return best
 
 

@@ -25,28 +25,43 @@ class NoRule(DefendError):
 
 
 class Interval:
+    """It keeps the form in which it was made, so that linear steps in a row convert nothing."""
+
     def __init__(self, low: Tensor, high: Tensor, *, view_of: "Interval | None" = None) -> None:
-        self._low, self._high = low, high
+        self._pair, self._centred = (low, high), False
         # Views share a count of writes, so that a write to one is not missed by the others.
         self._writes: list[int] = [0] if view_of is None else view_of._writes
         self._seen = self._writes[0]
         self.affine: tuple[Interval, Tensor, Tensor | None] | None = None  # if a layer's output
 
-    @property
-    def ends(self) -> tuple[Tensor, Tensor]:
+    @classmethod
+    def around(cls, centre: Tensor, radius: Tensor) -> "Interval":
+        made = cls(centre, radius)
+        made._centred = True
+        return made
+
+    def _held(self) -> tuple[Tensor, Tensor]:
         if self._seen != self._writes[0]:
             raise NoRule("Changing a tensor in place through a view of it")
-        return self._low, self._high
+        return self._pair
+
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        a, b = self._held()
+        return (a - b, a + b) if self._centred else (a, b)
 
     @property
     def middle(self) -> tuple[Tensor, Tensor]:
         """The centre and the radius."""
-        low, high = self.ends
-        return (high + low) / 2, (high - low) / 2
+        a, b = self._held()
+        if self._centred:
+            return a, b
+        radius = (b - a).mul_(0.5)
+        return a + radius, radius
 
     def become(self, other: "Interval") -> "Interval":
         """What an operation that works in place does."""
-        (self._low, self._high), self.affine = other.ends, other.affine
+        self._pair, self._centred, self.affine = other._held(), other._centred, other.affine
         self._writes[0] = self._seen = self._writes[0] + 1
         return self
 
@@ -57,7 +72,7 @@ class Interval:
 
     def __getattr__(self, name: str) -> Any:
         if name in _FACTS:
-            return getattr(self._low, name)
+            return getattr(self._pair[0], name)
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if name.rstrip("_") not in RULES:
@@ -65,7 +80,7 @@ class Interval:
         return lambda *args, **kwargs: _apply(name, self, *args, **kwargs)
 
     def __len__(self) -> int:
-        return len(self._low)
+        return len(self._pair[0])
 
     def _operator(self, name: str, *args: Any) -> Any:
         return _apply(name, self, *args)
@@ -75,7 +90,7 @@ def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     name = _OPERATORS.get(name, name)
     in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
     if name in _FACTS or name == "sym_size":
-        return getattr(args[0]._low, name.removeprefix("sym_"))(*args[1:], **kwargs)
+        return getattr(args[0]._pair[0], name.removeprefix("sym_"))(*args[1:], **kwargs)
     if (rule := RULES.get(name.rstrip("_"))) is None or kwargs.get("out") is not None:
         raise NoRule(name.strip("_"))
     if "input" in kwargs:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from defend.backends.kernels import conv2d
 from defend.bounds.interval import RULES, Interval, NoRule
 from defend.threats.rows import per_image
 
@@ -118,7 +119,7 @@ def _linear(x: Interval, weight: Tensor, bias: Tensor | None = None) -> Interval
     _constant("linear", weight, bias)
     centre, radius = x.middle
     centre, radius = F.linear(centre, weight, bias), F.linear(radius, weight.abs())
-    out = Interval(centre - radius, centre + radius)
+    out = Interval.around(centre, radius)
     out.affine = (Interval(*x.ends), weight, bias) if x.ndim == weight.dim() == 2 else None
     return out
 
@@ -133,12 +134,12 @@ def _matmul(x: Any, weight: Any) -> Interval:
 def _convolution(name: str) -> Callable[..., Interval]:
     def rule(x: Interval, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Interval:
         _constant(name, weight, bias)
-        if weight.dim() == 4:
-            weight = weight.to(memory_format=torch.channels_last)
+        # The tuned kernels are for training. A proof rests on torch's own.
+        convolve = conv2d if name == "conv2d" and torch.is_grad_enabled() else _function(name)
         centre, radius = x.middle
-        centre = _function(name)(centre, weight, bias, *args, **kwargs)
-        radius = _function(name)(radius, weight.abs(), None, *args, **kwargs)
-        return Interval(centre - radius, centre + radius)
+        centre = convolve(centre, weight, bias, *args, **kwargs)
+        radius = convolve(radius, weight.abs(), None, *args, **kwargs)
+        return Interval.around(centre, radius)
 
     return rule
 
@@ -159,7 +160,7 @@ def _batch_norm(x: Interval, *args: Any, **kwargs: Any) -> Interval:
     gain = (variance + given.get("eps", 1e-5)).rsqrt()
     gain = gain if given["weight"] is None else gain * given["weight"].abs()
     centre, radius = F.batch_norm(centre, **given), radius * per_image(gain, radius[0])
-    return Interval(centre - radius, centre + radius)
+    return Interval.around(centre, radius)
 
 
 def _dropout(x: Interval, p: float = 0.5, training: bool = True, train: bool = True) -> Interval:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from defend.backends import spectral
 from defend.backends.backend import Backend
 from defend.backends.modules import lent, mode, placement
 from defend.data.tensors import check_classes
@@ -188,6 +189,13 @@ class Target:
         logits, slopes = zip(*(draw() for _ in range(self.draws)), strict=True)
         return _mean(logits), _mean(slopes)
 
+    def exact_gradient(
+        self, x: Tensor, loss: Callable[..., Tensor], *rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`gradient`, with ties broken as the user's own model breaks them."""
+        with spectral.avoided():
+            return self.gradient(x, loss, *rows)
+
     def exact(self, x: Tensor) -> Tensor:
         return self._batched(self._exact, x, self.model_dtype)
 
@@ -204,7 +212,8 @@ class Target:
 
     def predict(self, x: Tensor, logits: Tensor | None = None) -> Tensor:
         """The classes that the user's model gives. It sees a near tie again: on a CPU, alone."""
-        logits = self.logits(x) if logits is None else logits
+        with spectral.avoided():
+            logits = self.logits(x) if logits is None else logits
         classes = logits.argmax(1)
         clear = -margin(logits, classes) >= (0 if self.randomised else self.tolerance(logits))
         if len(ties := (~clear).nonzero()[:, 0]):
