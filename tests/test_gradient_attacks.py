@@ -64,6 +64,19 @@ def test_pgd_repeats_under_one_seed_and_beats_fgsm(cnn, digits):
     ).sum()
 
 
+def test_pgd_can_start_from_the_image_itself(cnn, digits):
+    x, y = digits
+    point = x
+    for _ in range(3):
+        point = defend.fgsm(cnn, point, y, 0.004)
+    found = defend.pgd(cnn, x, y, 0.3, steps=3, step_size=0.004, random_start=False)
+    standing = predict(cnn, point) == y
+    assert standing.sum() > len(x) / 2
+    torch.testing.assert_close(found[standing], point[standing])
+    with pytest.raises(defend.DefendError, match="random start"):
+        defend.pgd(cnn, x, y, restarts=2, random_start=False)
+
+
 def test_the_iterated_attack_stops_each_image_at_its_target(cnn, digits):
     x, y = digits
     found = defend.iterated_fgsm(cnn, x, 3, step_size=0.01)

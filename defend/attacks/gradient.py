@@ -28,7 +28,7 @@ from defend.threats.union import best_of, highest
 
 def with_fgsm(target: Target, x: Tensor, y: Tensor, threat: Threat, way: int = 1) -> Tensor:
     """FGSM on one block: up the loss, or with a `way` of −1 down it."""
-    gradient = target.gradient(x, soft_margin, y)[1].mul_(way)
+    gradient = target.exact_gradient(x, soft_margin, y)[1].mul_(way)
     points = [ball.furthest(gradient, x) for ball in threat.members]
     return best_of(points, lambda point: way * margin(target.logits(point), y))
 
@@ -38,19 +38,23 @@ def with_pgd(
     x: Tensor,
     y: Tensor,
     threat: Threat,
-    generator: torch.Generator,
+    generator: torch.Generator | None,
     steps: int,
     step_size: float | None = None,
     restarts: int = 1,
 ) -> Tensor:
-    """PGD on one block. Each restart, and each member of a union, gets the images that are left."""
+    """PGD on one block. Each restart, and each member of a union, gets the images that are left.
+
+    Without a `generator`, it starts from the images themselves.
+    """
     best, closest = x.clone(), x.new_full((len(x),), -math.inf)
     together, live = target.backend.copies(x, restarts), torch.arange(len(x), device=x.device)
     for turn, (begun, ball) in enumerate(product(range(0, restarts, together), threat.members)):
         if turn and len(live := (closest < math.inf).nonzero()[:, 0]) == 0:
             break
         rows = live.repeat(min(together, restarts - begun))
-        given = target, x[rows], y[rows], ball, ball.sample(x[rows], generator)
+        start = x[rows] if generator is None else ball.sample(x[rows], generator)
+        given = target, x[rows], y[rows], ball, start
         if step_size is None:
             points, leads = narrowing(*given, steps)
         else:
@@ -130,6 +134,7 @@ def pgd(
     steps: int = 40,
     step_size: float | None = None,
     restarts: int = 1,
+    random_start: bool = True,
     norm: float | str | None = None,
     bounds: Bounds = AUTO,
     seed: int = 0,
@@ -139,13 +144,15 @@ def pgd(
 
     Returns the first point that fools the model, or else the one that came closest. So it is too
     weak for use inside a loss; `maximise` is for that. Without `step_size`, the steps shrink
-    toward zero, which needs no tuning. ε is 30% of the inputs' range by default.
+    toward zero, which needs no tuning. ε is 30% of the inputs' range by default. With
+    `random_start=False` it starts from the input itself, as some papers do.
     """
     require(steps >= 1 and restarts >= 1, "steps and restarts must be at least 1.")
+    require(random_start or restarts == 1, "Restarts need a random start.")
     require(step_size is None or 0 < step_size < math.inf, "step_size must be positive.")
     with attacking(model, x, y, bounds, eps, surrogate=surrogate, seed=seed) as s:
         threat = s.threat(usual_budget(s.box) if eps is None else eps, norm)
-        generator = s.target.backend.generator(seed)
+        generator = s.target.backend.generator(seed) if random_start else None
 
         def attack(x: Tensor, y: Tensor) -> list[Tensor]:
             return [with_pgd(s.target, x, y, threat, generator, steps, step_size, restarts)]

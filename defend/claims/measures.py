@@ -68,7 +68,9 @@ def _signs(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 
     with examine(model, x, Box()) as net:
         losses = saturating, soft_margin
-        return attack_all(net, x, y, lambda x, y: [net.gradient(x, j, y)[1].sign() for j in losses])
+        return attack_all(
+            net, x, y, lambda x, y: [net.exact_gradient(x, j, y)[1].sign() for j in losses]
+        )
 
 
 def clean_accuracy(s: Subject) -> Figures:
@@ -120,11 +122,21 @@ def under_pgd(
     steps: int = 40,
     step_size: float = 0.01,
     restarts: int = 1,
+    random_start: bool = True,
     n: int = 2000,
 ) -> Figures:
     """Accuracy under PGD, on a random sample of `n` images."""
     x, y = (t[sample(len(s.x), n)] for t in (s.x, s.y))
-    attacked = pgd(s.model, x, y, eps, steps=steps, step_size=step_size, restarts=restarts)
+    attacked = pgd(
+        s.model,
+        x,
+        y,
+        eps,
+        steps=steps,
+        step_size=step_size,
+        restarts=restarts,
+        random_start=random_start,
+    )
     return {VALUE: _right(s.model, x, y) & _right(s.model, attacked, y)}
 
 
