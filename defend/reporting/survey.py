@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -38,19 +39,28 @@ class Experiment:
     runs: list[Run]
     changed: float  # when one of its files was last written
 
+    @cached_property
+    def _paces(self) -> dict[str | None, tuple[float | None, float | None]]:
+        """Of each variant's seeds, and under None of all the runs."""
+        circles: dict[str | None, list[Run]] = {None: self.runs}
+        for run in self.runs:
+            circles.setdefault(run.name, []).append(run)
+        return {name: _pace(runs) for name, runs in circles.items()}
+
     def seconds_left(self, run: Run) -> float | None:
         """From the pace of the run itself, or else of its other seeds, or else of the others."""
         if run.measured or run.damage:
             return 0.0
-        circles = [run], [other for other in self.runs if other.name == run.name], self.runs
-
-        def typical(times: Callable[[Run], list[float]]) -> float | None:
-            found = ([t for other in circle for t in times(other)] for circle in circles)
-            return next((fmean(values) for values in found if values), None)
-
-        epoch = typical(lambda other: [epoch["seconds"] for epoch in other.epochs[-3:]])
-        measuring = typical(lambda other: [other.measured["seconds"]] if other.measured else [])
+        paces = zip(_pace([run]), self._paces[run.name], self._paces[None], strict=True)
+        epoch, measuring = (next(filter(None, times), None) for times in paces)
         return epoch and epoch * epochs_left(run) + (measuring or 0)
+
+
+def _pace(runs: list[Run]) -> tuple[float | None, float | None]:
+    """The mean seconds of a recent epoch and of a measurement, where there was one."""
+    epochs = [epoch["seconds"] for run in runs for epoch in run.epochs[-3:]]
+    measuring = [run.measured["seconds"] for run in runs if run.measured]
+    return fmean(epochs) if epochs else None, fmean(measuring) if measuring else None
 
 
 def epochs_left(run: Run) -> int:
