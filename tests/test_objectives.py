@@ -182,3 +182,22 @@ def test_the_ramp_scales_eps(batch, net):
 def test_bad_settings_are_refused(make, cause):
     with pytest.raises(defend.DefendError, match=cause):
         make()
+
+
+def test_a_short_l1_attack_spends_its_budget_on_the_steepest_pixels_that_have_room():
+    model, x = nn.Linear(40, 2, bias=False), torch.zeros(1, 40)
+    model.load_state_dict({"weight": torch.stack([torch.zeros(40), torch.arange(40.0)])})
+    x[0, 38:] = 0.75
+    found = defend.maximise(model, x, lambda z: z[:, 1], defend.L1(2.5), steps=3, start=x)
+    assert model(found - x)[0, 1] > 0.98 * (0.25 * (39 + 38) + 37 + 36)
+
+
+def test_a_training_attack_looks_behind_a_threshold():
+    """Its slope is far higher on the grey pixel, but the black one moves the output further."""
+    model = nn.Sequential(defend.Threshold(), nn.Linear(2, 2, bias=False))
+    model[1].load_state_dict({"weight": torch.tensor([[0.0, 0.0], [1.0, 3.0]])})
+    x = torch.tensor([[0.5, 0.0]])
+    found = defend.maximise(model, x, lambda z: z[:, 1], defend.L1(0.8), steps=1, start=x)
+    torch.testing.assert_close(found, torch.tensor([[0.5, 0.8]]))
+    (own,) = torch.autograd.grad(model(x.requires_grad_())[0, 1], x)
+    assert own[0, 0] > 100 * own[0, 1] > 0

@@ -170,6 +170,7 @@ def own_optimiser(model):
     "settings",
     [
         lambda m, d: {"optimizer": "muon", "average": 0.9, "affine": 0.1, "validation": d},
+        lambda m, d: {"optimizer": "powerprop", "elastic": 1.0, "focus": 0.5},
         lambda m, d: own_optimiser(m) | {"augment": lambda x: x * torch.rand(())},
         lambda m, d: {
             "data": DataLoader(Noisy(*d), 7, shuffle=True),
@@ -239,3 +240,48 @@ def test_inputs_that_are_not_images_are_not_shifted():
         job = {"epochs": 1, "shift": 1, "affine": 0.1, "augment": lambda x: seen.append(x) or x}
         defend.fit(nn.Linear(6, 2), (x, [0, 1, 0, 1]), **job)
     assert seen[0].sum() == pytest.approx(x.sum())
+
+
+def test_focus_keeps_the_hardest_examples_and_a_few_by_chance():
+    model, seen = nn.Linear(1, 2), []
+    model.load_state_dict({"weight": torch.tensor([[1.0], [-1.0]]), "bias": torch.zeros(2)})
+    x, y = torch.linspace(0, 1, 32)[:, None], (torch.arange(32) == 31).long()
+
+    def recording(model, x, y, eps):
+        seen.append(set((31 * x[:, 0]).round().int().tolist()))
+        return F.cross_entropy(model(x), y)
+
+    fit(model, (x, y), recording, epochs=20, batch_size=32, focus=0.25, learning_rate=0)
+    assert all(len(kept) == 8 and kept > {31, 0, 1, 2, 3, 4} for kept in seen)
+    assert len(set().union(*seen)) > 16
+
+
+def test_powerprop_is_adam_on_the_roots_of_the_weights(digits):
+    x, y = digits[0].double().flatten(1), digits[1]
+    model = nn.Linear(784, 10).double()
+    root = (model.weight.sign() * model.weight.abs().sqrt()).detach().requires_grad_()
+    bias = model.bias.detach().clone().requires_grad_()
+    groups = [{"params": [root], "weight_decay": 0.1}, {"params": [bias], "weight_decay": 0}]
+    adam = optim.AdamW(groups, 0.01, (0.9, 0.99))
+    for _ in range(3):
+        adam.zero_grad()
+        F.cross_entropy(F.linear(x, root * root.abs(), bias), y).backward()
+        root.grad /= 2
+        adam.step()
+    job = {"learning_rate": 0.01, "weight_decay": 0.1, "schedule": [(0, 1)], "batch_size": len(x)}
+    fit(model, (x, y), defend.Plain(), optimizer="powerprop", **job)
+    torch.testing.assert_close([model.weight, model.bias], [root * root.abs(), bias])
+
+    nn.init.zeros_(model.weight)
+    fit(model, (x, y), defend.Plain(), optimizer="powerprop", **job)
+    assert model.weight.abs().max() > 1e-4
+
+
+def test_an_elastic_distortion_moves_each_pixel_by_about_that_much():
+    across = torch.arange(20.0).expand(200, 1, 12, 20)
+    for ramp in (across, across.mT):
+        bent = warped(ramp, 0, 1.5)
+        moves = (bent - ramp)[..., 3:-3, 3:-3]
+        assert 1.2 < moves.abs().max() < 2.2
+        assert 0.6 < moves.std() < 0.9  # each knot's is 1.5/√3
+        assert bent.aminmax() == (0, 19)

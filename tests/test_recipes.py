@@ -10,7 +10,8 @@ from defend.recipe.recipe import read_recipe
 def test_every_shipped_recipe_resolves(name):
     recipe = read_recipe(name)
     assert recipe.description
-    assert all(job.eps in (0.25, 0.3, {"l2": 2}) for job in recipe.jobs)
+    union = {"linf": 0.3, "l2": 2, "l1": 10}
+    assert all(job.eps in (0.25, 0.3, {"l2": 2}, union) for job in recipe.jobs)
 
 
 def test_overrides_win_over_variants():
@@ -82,3 +83,14 @@ def test_a_convnet_is_built_as_its_tables_say():
     assert model[-1].in_features == 6 * 6 * 6
     with pytest.raises(defend.DefendError, match="convolutions"):
         read_recipe("fast", ["model.convolutions=[{channels=4,kernal=5}]"])
+
+
+def test_a_convnet_can_start_sparse_and_hold_its_threshold():
+    (job,) = read_recipe("fast", ["model.sparse=true", "model.gain=7"]).jobs
+    model = Blueprint(job.model, (1, 28, 28), 10, job.model_options).build()
+    *hidden, last = (w.flatten(1) for w in model.parameters() if w.dim() > 1)
+    assert all(((rows != 0).sum(1) == 4).all() for rows in hidden)
+    assert last.all()
+    x, y = (tensor[::200] for tensor in defend.load_data("mnist-sample"))
+    defend.fit(model, (x, y), defend.PGD(0.3, steps=1), epochs=2, progress=False)
+    assert model[0].log_gain.exp().item() == pytest.approx(7)

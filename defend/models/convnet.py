@@ -3,7 +3,9 @@
 from typing import Literal, Required
 
 import pydantic
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from typing_extensions import TypedDict
 
 from defend.errors import require
@@ -11,6 +13,7 @@ from defend.models.layers import Threshold
 from defend.models.shapes import Shape, width_of
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+_SPARSE_INPUTS = 4
 _POOLS = {"max": nn.MaxPool2d, "average": nn.AvgPool2d}
 
 
@@ -30,6 +33,12 @@ _SMALL: tuple[Convolution, ...] = (
 )
 
 
+def _thin_out(rows: Tensor) -> None:
+    """Leave a few weights in each row, and scale the row to length 1."""
+    kept = torch.rand_like(rows).topk(min(_SPARSE_INPUTS, rows.shape[1])).indices
+    rows.zero_().scatter_(1, kept, F.normalize(torch.randn_like(kept, dtype=rows.dtype)))
+
+
 def convnet(
     shape: Shape,
     classes: int,
@@ -38,20 +47,23 @@ def convnet(
     hidden: tuple[int, ...] = (128,),
     activation: Literal["relu", "silu"] = "silu",
     threshold: bool = False,
+    gain: float | None = None,
     batch_norm: bool = False,
+    sparse: bool = False,
 ) -> nn.Sequential:
     """Any stack of convolutions, and then fully connected layers of the `hidden` widths.
 
     Each convolution is a table with `channels`, and if you like `kernel` (3), `stride` (1),
     `padding` (0) and `pool` (`max` or `average`). The default network is smooth, so that one
-    gradient says more about all the inputs near an image.
+    gradient says more about all the inputs near an image. `gain` holds the `threshold` at that
+    steepness, where it would be learnt. With `sparse`, each hidden unit starts with only four
+    inputs, so that interval bounds start tight; train such a network with `powerprop`.
     """
     require(min(hidden, default=1) >= 1, "Every layer needs a width of at least 1.")
-    model, before, bend = (
-        nn.Sequential(*[Threshold()] * threshold),
-        shape[0],
-        _ACTIVATIONS[activation],
-    )
+    require(threshold or gain is None, "gain needs threshold = true.")
+    model, before, bend = nn.Sequential(), shape[0], _ACTIVATIONS[activation]
+    if threshold:
+        model.append(Threshold() if gain is None else Threshold(gain).requires_grad_(False))
     for layer in convolutions:
         sizes = layer.get("kernel", 3), layer.get("stride", 1), layer.get("padding", 0)
         model.append(nn.Conv2d(before, before := layer["channels"], *sizes))
@@ -62,4 +74,7 @@ def convnet(
     for width in hidden:
         model.extend([nn.Linear(before, before := width)] + [nn.BatchNorm1d(width)] * batch_norm)
         model.append(bend())
+    for part in model if sparse else ():
+        if isinstance(part, nn.Conv2d | nn.Linear):
+            _thin_out(part.weight.detach().flatten(1))
     return model.append(nn.Linear(before, classes))

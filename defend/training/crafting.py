@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from defend.attacks.ascent import climb
 from defend.backends.backend import Backend
 from defend.backends.modules import mode
 from defend.errors import DefendError, require
+from defend.models.layers import Threshold
 from defend.targets.margins import soft_margin
 from defend.targets.outputs import classify
 from defend.threats.budgets import Budget, as_threat
@@ -19,7 +19,7 @@ from defend.threats.threat import Ball, Threat
 from defend.threats.union import best_of
 
 Loss = Callable[[Tensor], Tensor]  # of the logits: one number, or one for each example
-_FIRST_STEP, _LAST_STEP = 0.625, 0.13  # of a stride across the ball; of the first step
+_FIRST_STEP, _LAST_STEP = 1.25, 0.13  # of the budget; of the first step
 _QUADRATURE = 8
 
 
@@ -37,17 +37,26 @@ def unfading_loss(logits: Tensor, y: Tensor) -> Tensor:
 
 @contextmanager
 def crafting(model: Any, *, dropout: bool = True, batch_statistics: bool = True) -> Iterator[None]:
-    """Passes that only craft an attack leave batch norm's running statistics alone."""
+    """Passes that only craft an attack leave batch norm's running statistics alone.
+
+    They go straight through a `Threshold`. Its slope would draw a short L2 or L1 attack to the grey
+    pixels alone, and the model would learn to hide behind it.
+    """
     model = model if isinstance(model, nn.Module) else nn.Identity()
     norms = [m for m in model.modules() if hasattr(m, "track_running_stats") and m.training]
     tracking = [norm.track_running_stats for norm in norms]
+    thresholds = [m for m in model.modules() if isinstance(m, Threshold) and not m.passes_gradient]
     with mode(model, training=None if dropout else False), torch.enable_grad():
         try:
             for norm in norms:
                 vars(norm)["training"] = batch_statistics
                 vars(norm)["track_running_stats"] &= not batch_statistics
+            for layer in thresholds:
+                layer.passes_gradient = True
             yield
         finally:
+            for layer in thresholds:
+                del layer.passes_gradient
             for norm, tracked in zip(norms, tracking, strict=True):
                 vars(norm)["track_running_stats"] = tracked
 
@@ -99,8 +108,7 @@ def step_sizes(threat: Threat, ball: Ball, steps: int, step_size: float | None) 
     """Equal steps of `step_size`; or else a first step past the ball's edge, and shorter ones."""
     if step_size is not None:
         return [step_size * threat.unit(ball)] * steps
-    first = _FIRST_STEP * ball.stride * ball.size
-    return [first * _LAST_STEP ** (i / steps) for i in range(steps)]
+    return [_FIRST_STEP * ball.size * _LAST_STEP ** (i / steps) for i in range(steps)]
 
 
 def maximise(
@@ -123,18 +131,17 @@ def maximise(
     """
     require(steps >= 1, f"steps must be at least 1, not {steps}.")
     threat, x = as_threat(threat).fitted(x), x.detach()
+
+    def climbed(ball: Ball) -> Tensor:
+        point = ball.sample(x) if start is None else ball.project(start.detach(), x)
+        # With so few steps, each must go as far along the gradient as its length allows.
+        for size in step_sizes(threat, ball, steps, step_size):
+            ahead = ball.resized(size).furthest(input_gradient(model, point, loss), point)
+            point = ball.project(ahead, x)
+        return point
+
     with crafting(model, dropout=not eval_mode, batch_statistics=not eval_mode):
-        points = [
-            climb(
-                lambda point: input_gradient(model, point, loss),
-                ball.sample(x) if start is None else ball.project(start.detach(), x),
-                x,
-                ball,
-                step_sizes(threat, ball, steps, step_size),
-            )
-            for ball in threat.members
-        ]
-        return worst_of(model, points, loss)
+        return worst_of(model, [*map(climbed, threat.members)], loss)
 
 
 class _Precomputed(torch.autograd.Function):

@@ -90,7 +90,7 @@ class _Loop:
         if self.path:
             given = data, validation, objective, plan, extras.seed, self.probed
             self.state.identity = identity_of(model, *given)
-        self.loss, self.data = shared_loss(self.net, objective), data.to(self.backend)
+        self.loss, self.data = shared_loss(self.net, objective, plan.focus), data.to(self.backend)
         self.augment, self.steps = Augmentation(plan, self.threat.box), data.steps(plan.batch_size)
 
     def _progress(self, step: int) -> tuple[float, float]:

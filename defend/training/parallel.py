@@ -10,29 +10,33 @@ from torch.nn.parallel import DistributedDataParallel
 from defend.backends import ranks
 from defend.backends.backend import Backend
 from defend.data.held import Batch
+from defend.training.focus import hardest
 from defend.training.objectives import Objective
 
 
 class _Loss(nn.Module):
     """However many passes an objective makes, DistributedDataParallel sees one."""
 
-    def __init__(self, model: nn.Module, objective: Objective) -> None:
+    def __init__(self, model: nn.Module, objective: Objective, focus: float) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
+        self.model, self.objective, self.focus = model, objective, focus
 
     def forward(self, x: Tensor, y: Tensor, ramp: float) -> Tensor:
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            return self.objective(self.model, *hardest(self.model, x, y, self.focus), ramp=ramp)
+
         # Batch norm needs two rows, so every rank takes the whole of a batch that is too small.
         if ranks.count() == 1 or len(x) < 2 * ranks.count():
-            return self.objective(self.model, x, y, ramp=ramp)
+            return loss(x, y)
         own = ranks.own_part(len(x))
         # The ranks' gradients are averaged, so each loss is weighted by its share of the batch.
         weight = len(x[own]) * ranks.count() / len(x)
-        return weight * self.objective(self.model, x[own], y[own], ramp=ramp)
+        return weight * loss(x[own], y[own])
 
 
-def shared_loss(model: nn.Module, objective: Objective) -> nn.Module:
+def shared_loss(model: nn.Module, objective: Objective, focus: float) -> nn.Module:
     """`loss(x, y, ramp)` on this rank's part of a batch that all ranks hold."""
-    loss = _Loss(model, objective)
+    loss = _Loss(model, objective, focus)
     return (
         loss if ranks.count() == 1 else DistributedDataParallel(loss, find_unused_parameters=True)
     )

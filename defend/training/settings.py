@@ -12,7 +12,7 @@ from defend.errors import require, unknown
 from defend.plugins import is_plugin
 
 Metric = Literal["clean_accuracy", "fgsm_accuracy", "robust_accuracy"]
-OPTIMIZERS = ("adam", "sgd", "muon")
+OPTIMIZERS = ("adam", "sgd", "muon", "powerprop")
 PLUGINS = ("optimizer", "scheduler", "augment")  # the settings that can name the user's code
 
 
@@ -24,8 +24,14 @@ class Settings:
     """How many passes to make over the training data."""
     batch_size: int = 128
     """The examples in one step. `fit` takes a loader's own batch size if you give none."""
+    focus: float = 1.0
+    """Attack and learn from only this share of each batch: mostly the examples that are nearest
+    to being misclassified. It saves time where most examples are easy, as on MNIST. The loss
+    that is reported is theirs."""
     optimizer: Any = "adam"
-    """`adam`, `sgd` or `muon`; or a torch optimiser, its class, or a function of the weights."""
+    """`adam`, `sgd`, `muon` or `powerprop`; or a torch optimiser, its class, or a function of the
+    weights. `powerprop` is Adam on the weights' square roots. It makes them sparse, which suits
+    `ibp`."""
     learning_rate: float = 2e-3
     """The rate at the peak of the schedule."""
     muon_rate: float = 0.02
@@ -43,7 +49,7 @@ class Settings:
     final_momentum: float | None = None
     """SGD's momentum moves to this value in a straight line."""
     weight_decay: float = 0.0
-    """For Adam and Muon it is applied apart from the gradient, as in AdamW."""
+    """For all but SGD it is applied apart from the gradient, as in AdamW."""
     average: float | None = None
     """The decay of a moving average of the weights, such as 0.995. The average is then what is
     probed and kept."""
@@ -57,8 +63,11 @@ class Settings:
     affine: float = 0.0
     """Turn, scale and shear each image at random. Each entry of its matrix moves by up to this
     much, and no new grey appears. Like `shift`, it leaves inputs that are not images alone."""
+    elastic: float = 0.0
+    """Bend each image at random: the knots of a 5×5 net over it move by up to this many pixels
+    each way. Values are then blended, also for `affine`, and stay within the image's own range."""
     augment: Any = None
-    """Your function of a batch, `(x)` or `(x, y)`. It runs on the device, after those two."""
+    """Your function of a batch, `(x)` or `(x, y)`. It runs on the device, after those three."""
     augment_until: float = 1.0
     """The share of training after which all augmentation stops."""
     max_grad_norm: float | None = None
@@ -99,7 +108,7 @@ class Settings:
             raise unknown("metric to select on", self.select, get_args(Metric))
         if self.precision not in get_args(Precision):
             raise unknown("precision", self.precision, get_args(Precision))
-        for name in ("learning_rate", "muon_rate", "weight_decay", "l1_decay"):
+        for name in ("learning_rate", "muon_rate", "weight_decay", "l1_decay", "elastic"):
             require(0 <= getattr(self, name) < math.inf, f"{name} must be finite and at least 0.")
         for name in ("max_grad_norm", "max_weight_norm"):
             value = getattr(self, name)
@@ -117,6 +126,7 @@ class Settings:
             self.scheduler_every in (None, "step", "epoch"), "scheduler_every is step or epoch."
         )
         require(self.shift in range(65), "shift must be a whole number of pixels, from 0 to 64.")
+        require(0 < self.focus <= 1, f"focus must be above 0 and at most 1, not {self.focus}.")
         require(1 <= self.overshoot <= 2, "overshoot must be between 1 and 2.")
         times = [time for time, rate in self.schedule if 0 <= time <= 1 and 0 <= rate < math.inf]
         require(

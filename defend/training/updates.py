@@ -12,6 +12,7 @@ from defend.errors import require
 from defend.plugins import given_or_named, users_code
 from defend.training.history import Epoch
 from defend.training.muon import Muon
+from defend.training.powerprop import Powerprop
 from defend.training.settings import OPTIMIZERS, Settings
 
 _EVERY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
@@ -21,6 +22,8 @@ def _built_in(plan: Settings, weights: list[Tensor]) -> list[Optimizer]:
     common: dict[str, Any] = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     if plan.optimizer == "sgd":
         return [torch.optim.SGD(weights, momentum=plan.momentum, fused=True, **common)]
+    if plan.optimizer == "powerprop":
+        return [Powerprop(weights, plan.learning_rate, plan.momentum, plan.weight_decay)]
     # Muon takes the matrices between the first layer and the last.
     hidden = [w for w in weights if w.dim() > 1][1:-1] if plan.optimizer == "muon" else []
     rest = [weight for weight in weights if all(weight is not other for other in hidden)]
