@@ -19,8 +19,6 @@ class Threshold(nn.Module):
     interval bounds through it are exact.
     """
 
-    passes_gradient = False  # straight through, as `crafting` has it do
-
     def __init__(self, gain: float = 20.0) -> None:
         super().__init__()
         require(0 < gain < math.inf, f"gain must be positive, not {gain}.")
@@ -30,8 +28,7 @@ class Threshold(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Any steeper, and a float32 sigmoid could round to 1 and hide the gradient.
         steepest = 12 / (0.5 + (self.level.detach() - 0.5).abs())
-        out = torch.sigmoid(torch.minimum(self.log_gain.exp(), steepest) * (x - self.level))
-        return out.detach() + (x - x.detach()) if self.passes_gradient else out
+        return torch.sigmoid(torch.minimum(self.log_gain.exp(), steepest) * (x - self.level))
 
 
 class Normalize(nn.Module):

@@ -35,6 +35,10 @@ def unfading_loss(logits: Tensor, y: Tensor) -> Tensor:
     return m.detach().sigmoid().clamp_min(1e-12) * (m - m.detach()) + m.detach()
 
 
+def _passed_through(_: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
+    return out.detach() + (inputs[0] - inputs[0].detach())
+
+
 @contextmanager
 def crafting(model: Any, *, dropout: bool = True, batch_statistics: bool = True) -> Iterator[None]:
     """Passes that only craft an attack leave batch norm's running statistics alone.
@@ -45,18 +49,17 @@ def crafting(model: Any, *, dropout: bool = True, batch_statistics: bool = True)
     model = model if isinstance(model, nn.Module) else nn.Identity()
     norms = [m for m in model.modules() if hasattr(m, "track_running_stats") and m.training]
     tracking = [norm.track_running_stats for norm in norms]
-    thresholds = [m for m in model.modules() if isinstance(m, Threshold) and not m.passes_gradient]
+    thresholds = [m for m in model.modules() if isinstance(m, Threshold)]
+    hooks = [layer.register_forward_hook(_passed_through) for layer in thresholds]
     with mode(model, training=None if dropout else False), torch.enable_grad():
         try:
             for norm in norms:
                 vars(norm)["training"] = batch_statistics
                 vars(norm)["track_running_stats"] &= not batch_statistics
-            for layer in thresholds:
-                layer.passes_gradient = True
             yield
         finally:
-            for layer in thresholds:
-                del layer.passes_gradient
+            for hook in hooks:
+                hook.remove()
             for norm, tracked in zip(norms, tracking, strict=True):
                 vars(norm)["track_running_stats"] = tracked
 
