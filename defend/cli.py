@@ -2,17 +2,17 @@
 
 import io
 import sys
-import tomllib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Context, Option
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from defend import catalog
 from defend.errors import DefendError, command_line, printable, require, unknown
@@ -26,6 +26,17 @@ class _Remembering(TyperGroup):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj = command_line(["defend", *args])
+        return super().parse_args(ctx, args)
+
+
+class _TakingSettings(TyperCommand):
+    """Says how a recipe is changed, to someone who tries `--epochs 2`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        for word in (arg.partition("=")[0] for arg in args if arg.startswith("--")):
+            if word != "--" and not get_close_matches(word, known, cutoff=0.8):
+                ctx.fail(f"No such option: {word}. Change a recipe as in train.epochs=2.")
         return super().parse_args(ctx, args)
 
 
@@ -112,7 +123,7 @@ def _eps(text: str | None) -> Any:
     return None if text is None else budget(text, "--eps")
 
 
-@app.command()
+@app.command(cls=_TakingSettings)
 def train(
     context: Context,
     recipe: Annotated[str, Argument(help="A name from `defend list`, or a TOML file.")],
@@ -192,7 +203,7 @@ def evaluate(
             )
 
 
-@app.command()
+@app.command(cls=_TakingSettings)
 def reproduce(
     context: Context,
     paper: Annotated[str, Argument(help="A paper from `defend list`, or a TOML file.")],
@@ -322,22 +333,9 @@ def dashboard(
 @app.command("list")
 def list_shipped() -> None:
     """Show the recipes, papers and models that ship with defend."""
-    from defend.reporting.summary import tally
-    from defend.storage.files import read_json
+    from defend.commands import shipped
 
-    groups = {
-        "Recipes (defend train": catalog.recipes(),
-        "Papers (defend reproduce": catalog.papers(),
-    }
-    for title, recipes in groups.items():
-        print(f"{title} NAME)")
-        for name, path in recipes.items():
-            print(f"  {name:16}{tomllib.loads(path.read_text(encoding='utf-8'))['description']}")
-            if (judged := path.with_suffix(".json")).exists():
-                print(f"  {'':16}{tally(read_json(judged)['claims'])}")
-        print()
-    print("Models (defend evaluate NAME), each trained by the recipe of that name")
-    print(f"  {', '.join(catalog.checkpoints())}")
+    shipped.list_shipped()
 
 
 def main() -> None:

@@ -150,3 +150,12 @@ def test_a_full_disk_after_training_leaves_the_model_whole(finished, recipe, tmp
 def test_a_beginners_mistake_gets_a_hint(mistake, hint, cnn, digits):
     with pytest.raises(defend.DefendError, match=hint):
         mistake(cnn, *digits)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("--epochs", "train.epochs=2"), ("--devise", "--device")]
+)
+def test_an_unknown_option_gets_a_hint(typed, hint):
+    done = invoke("train", "fast", typed, 2)
+    assert done.exit_code == 2
+    assert hint in done.output
