@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import defend
-from defend.backends import backend, spectral
+from defend.backends import backend, products, spectral
 from defend.backends.tuning import Tuned
 from defend.targets.outputs import pick
 
@@ -68,6 +68,7 @@ def test_spectra_serve_large_batches_but_never_fgsm(monkeypatch):
     """They would break the ties of pooling on a blank background in another way than torch."""
     layers = nn.Conv2d(1, 32, 2, 2), nn.Conv2d(32, 32, 5, padding=2), nn.MaxPool2d(2)
     model, calls = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 49, 10)), []
+    monkeypatch.setattr(spectral, "_MARGIN", 1.0)  # as without AVX-512
     convolve = spectral.convolve
     monkeypatch.setattr(spectral, "convolve", lambda *a: calls.append(1) or convolve(*a))
     x, y = torch.full((64, 1, 28, 28), 0.5), torch.arange(64) % 10
@@ -88,6 +89,51 @@ def test_a_block_that_runs_again_in_the_backward_pass_does_without_spectra():
     x = torch.rand(64, 3, 28, 28)
     ours, plain = (outputs_and_gradients(net, x) for net in (tune(model, x[:4]), model))
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """oneDNN's products on any CPU, with the shape of each result."""
+    if (kernel := products._KERNEL) is None:
+        pytest.skip("This torch has no oneDNN.")
+    shapes = []
+
+    def counted(x, weight, *rest):
+        shapes.append((len(x), len(weight)))
+        return kernel(x, weight, *rest)
+
+    monkeypatch.setattr(products, "_WIDE", True)
+    monkeypatch.setattr(products, "_KERNEL", counted)
+    return shapes
+
+
+@pytest.mark.parametrize("layout", [torch.clone, lambda t: t.T.contiguous().T, lambda t: t[::2]])
+def test_onednns_product_is_torchs_to_the_second_derivative(layout, kernel_calls):
+    x, weight = (layout(torch.randn(n, 300) / 4).requires_grad_() for n in (200, 180))
+    given = x, weight, torch.randn(2 * len(weight))[::2].requires_grad_()
+
+    def derivatives(linear):
+        out = linear(*given)
+        first = torch.autograd.grad(out.sin().sum(), given, create_graph=True)
+        return out, first, torch.autograd.grad(sum(g.square().mean() for g in first), given)
+
+    ours = derivatives(products.linear)
+    assert len(kernel_calls) > 3
+    torch.testing.assert_close(ours, derivatives(F.linear), rtol=1e-4, atol=1e-4)
+
+
+def test_an_attack_pays_for_no_gradient_of_the_weights(kernel_calls):
+    x = torch.rand(100, 300, requires_grad=True)
+    torch.autograd.grad(Tuned(nn.Linear(300, 200))(x).sum(), x)
+    assert kernel_calls == [(100, 200), (100, 300)]
+
+
+def test_an_objective_may_use_torch_func(cnn):
+    ours, plain = (
+        torch.func.grad(lambda x, net=net: net(x).sum())(torch.ones(1, 1, 28, 28).cumsum(3).sin())
+        for net in (Tuned(cnn), cnn)
+    )
+    torch.testing.assert_close(ours, plain)
 
 
 def test_a_model_that_flattens_with_view_is_tuned(cnn, digits):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from defend.backends import spectral
+from defend.backends import products, spectral
 
 _Pair = int | tuple[int, int]
 _THIN = 2  # the most input channels for which `_ThinGradient` beats oneDNN
@@ -115,6 +115,7 @@ def _flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 _SAME_RESULT: dict[Any, Callable[..., Tensor]] = {
     F.conv2d: conv2d,
+    F.linear: products.linear,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
     Tensor.flatten: _flatten,
@@ -130,7 +131,9 @@ class Kernels(TorchFunctionMode):
         self.faster = _SAME_RESULT | {F.dropout: _dropout} if dropout else _SAME_RESULT
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.faster.get(func, func)(*args, **(kwargs or {}))
+        # `torch.func` cannot follow the gradients that these kernels work out themselves.
+        plain = torch._C._are_functorch_transforms_active()
+        return (func if plain else self.faster.get(func, func))(*args, **(kwargs or {}))
 
 
 def keep_freed_memory() -> None:

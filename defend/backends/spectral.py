@@ -5,39 +5,19 @@ three real ones (Gauss): from ac, bd and (a + b)(c + d). So each frequency has t
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from defend.backends import bulk
+
 _LONGEST, _MOST_SPECTRUM = 32, 1 << 22  # pixels on a side; numbers that stay in a cache
 # Against the direct kernel's multiplications, the cost of one in the product and in a transform,
 # and that of the extra calls. With AVX-512 the direct kernel can be twice as fast again.
 _PRODUCT, _TRANSFORM, _CALLS = 1.4, 2.0, 1e7
 _MARGIN = 2.0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1.0
-_assumed: ContextVar[int | None] = ContextVar("assumed", default=None)
-
-
-@contextmanager
-def as_for(count: int) -> Iterator[None]:
-    """Choose kernels as for a batch of this many images, whatever its size."""
-    token = _assumed.set(count)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
-
-
-def avoided() -> AbstractContextManager[None]:
-    """Spectra round each pixel differently, so they break the ties of a blank background.
-
-    Either side of a tie gives a true gradient, but FGSM's figure must come from torch's own.
-    """
-    return as_for(0)
 
 
 class _Axis(NamedTuple):
@@ -92,7 +72,7 @@ def _axes(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> list[_Axis]:
 
 def pays(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> bool:
     """Whether this takes less time than the direct kernel. It counts, so that runs repeat."""
-    count = len(x) if (assumed := _assumed.get()) is None else assumed
+    count = bulk.count(x)
     if not count or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False
     (down, across), (after, before) = _axes(x, weight, padding), weight.shape[:2]

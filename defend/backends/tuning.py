@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from defend.backends import spectral
+from defend.backends import bulk
 from defend.backends.kernels import Kernels
 from defend.backends.modules import buffers_kept, has_hooks, mode
 
@@ -41,10 +41,10 @@ class Tuned(nn.Module):
         *,
         bfloat16: bool = False,
         dropout: bool = True,
-        spectra: bool = True,
+        in_bulk: bool = True,
     ) -> None:
         super().__init__()
-        self.model, self.reduced, self.spectra = model, bfloat16, spectra
+        self.model, self.reduced, self.in_bulk = model, bfloat16, in_bulk
         layers = list(_layers(model))
         # ReLU commutes with max-pooling, and after it has a quarter of the work.
         for i in range(len(layers) - 1):
@@ -56,8 +56,8 @@ class Tuned(nn.Module):
     def forward(self, x: Any) -> Any:
         # Under an outer autocast, even a disabled one, cached weights would outlive each update.
         precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
-        spectra = nullcontext() if self.spectra else spectral.avoided()
-        with precision, spectra, Kernels(dropout=self.dropout):
+        large = nullcontext() if self.in_bulk else bulk.avoided()
+        with precision, large, Kernels(dropout=self.dropout):
             for layer in self.layers:
                 x = layer(x)
         return x
@@ -89,9 +89,9 @@ def _agrees(model: nn.Module, x: Tensor, pick: Pick, *, bfloat16: bool) -> bool:
     return _near(out, expected, _TOLERANCE, scale) and bool(same_slopes)
 
 
-def _takes_spectra(model: nn.Module, x: Tensor, pick: Pick) -> bool:
+def _takes_bulk(model: nn.Module, x: Tensor, pick: Pick) -> bool:
     """A few inputs never go that way by themselves. The last may be real, and so have ties."""
-    with suppress(Exception), spectral.as_for(_LARGE_BATCH):
+    with suppress(Exception), bulk.as_for(_LARGE_BATCH):
         return _agrees(model, x[:-1], pick, bfloat16=False)
     return False
 
@@ -105,12 +105,12 @@ def fastest(
     with suppress(Exception):
         if training and not _agrees(model, x, pick, bfloat16=False):
             return model
-        spectra = _takes_spectra(model, x, pick)
+        in_bulk = _takes_bulk(model, x, pick)
         with mode(model, training=False):
             for reduced in (False, True) if bfloat16 else (False,):
                 if not _agrees(model, x, pick, bfloat16=reduced):
                     break
-                best = Tuned(model, bfloat16=reduced, spectra=spectra)
+                best = Tuned(model, bfloat16=reduced, in_bulk=in_bulk)
     return best
 
 

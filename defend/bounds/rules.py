@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from defend.backends.kernels import conv2d
+from defend.backends.products import linear
 from defend.bounds.interval import RULES, Interval, NoRule
 from defend.threats.rows import per_image
 
@@ -115,10 +116,16 @@ def _add(a: Any, b: Any, *, alpha: float = 1) -> Interval:
     return Interval(low + least, high + most)
 
 
+def _tuned_in_training(tuned: Any, own: Any) -> Any:
+    """A proof rests on torch's own kernels."""
+    return tuned if torch.is_grad_enabled() else own
+
+
 def _linear(x: Interval, weight: Tensor, bias: Tensor | None = None) -> Interval:
     _constant("linear", weight, bias)
     centre, radius = x.middle
-    centre, radius = F.linear(centre, weight, bias), F.linear(radius, weight.abs())
+    product = _tuned_in_training(linear, F.linear)
+    centre, radius = product(centre, weight, bias), product(radius, weight.abs())
     out = Interval.around(centre, radius)
     out.affine = (Interval(*x.ends), weight, bias) if x.ndim == weight.dim() == 2 else None
     return out
@@ -134,8 +141,7 @@ def _matmul(x: Any, weight: Any) -> Interval:
 def _convolution(name: str) -> Callable[..., Interval]:
     def rule(x: Interval, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any) -> Interval:
         _constant(name, weight, bias)
-        # The tuned kernels are for training. A proof rests on torch's own.
-        convolve = conv2d if name == "conv2d" and torch.is_grad_enabled() else _function(name)
+        convolve = _tuned_in_training(conv2d, F.conv2d) if name == "conv2d" else _function(name)
         centre, radius = x.middle
         centre = convolve(centre, weight, bias, *args, **kwargs)
         radius = convolve(radius, weight.abs(), None, *args, **kwargs)

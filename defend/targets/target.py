@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from defend.backends import spectral
+from defend.backends import bulk
 from defend.backends.backend import Backend
 from defend.backends.modules import lent, mode, placement
 from defend.data.tensors import check_classes
@@ -193,7 +193,7 @@ class Target:
         self, x: Tensor, loss: Callable[..., Tensor], *rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`gradient`, with ties broken as the user's own model breaks them."""
-        with spectral.avoided():
+        with bulk.avoided():
             return self.gradient(x, loss, *rows)
 
     def exact(self, x: Tensor) -> Tensor:
@@ -212,7 +212,7 @@ class Target:
 
     def predict(self, x: Tensor, logits: Tensor | None = None) -> Tensor:
         """The classes that the user's model gives. It sees a near tie again: on a CPU, alone."""
-        with spectral.avoided():
+        with bulk.avoided():
             logits = self.logits(x) if logits is None else logits
         classes = logits.argmax(1)
         clear = -margin(logits, classes) >= (0 if self.randomised else self.tolerance(logits))

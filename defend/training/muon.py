@@ -9,25 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from defend.backends.products import linear
+
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    return linear(a, b.T)
+
+
+@torch.no_grad()
 def orthogonalised(matrix: Tensor) -> Tensor:
     """By Newton–Schulz iteration, which brings every singular value near to 1."""
     (a, b, c), tall = _COEFFICIENTS, matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-7)
     # Each step multiplies x by a polynomial in x xᵀ. For a wide x it is cheaper to gather those.
-    gram, eye = x @ x.T, torch.eye(len(x), dtype=x.dtype, device=x.device)
+    gram, eye = _times(x, x.T), torch.eye(len(x), dtype=x.dtype, device=x.device)
     wide, gathered = x.shape[1] > 2 * len(x), None
     for left in reversed(range(_ITERATIONS)):
-        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(eye, alpha=a)
+        factor = _times(gram, gram).mul_(c).add_(gram, alpha=b).add_(eye, alpha=a)
         if wide:
-            gathered = factor if gathered is None else factor @ gathered
+            gathered = factor if gathered is None else _times(factor, gathered)
         else:
-            x = factor @ x
+            x = _times(factor, x)
         if left:
-            gram = factor @ gram @ factor if wide else x @ x.T
-    x = x if gathered is None else gathered @ x
+            gram = _times(_times(factor, gram), factor) if wide else _times(x, x.T)
+    x = x if gathered is None else _times(gathered, x)
     return x.T if tall else x  # type: ignore[no-any-return]
 
 
