@@ -1,7 +1,9 @@
 """CPU kernels that are faster than torch's own on small images."""
 
+import ctypes
+import platform
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from defend.backends import products, spectral
 
 _Pair = int | tuple[int, int]
 _THIN = 2  # the most input channels for which `_ThinGradient` beats oneDNN
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as glibc numbers them
 
 
 @lru_cache(8)
@@ -106,7 +109,7 @@ def _channels_last(grad: Tensor | None) -> Tensor | None:
     return grad if grad is None else grad.contiguous(memory_format=torch.channels_last)
 
 
-def _flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The gradient comes back in the input's layout: activations are slow on a mix of two."""
     if input.grad_fn and input.dim() == 4 and input.stride(1) == 1:
         input.register_hook(_channels_last)
@@ -118,8 +121,8 @@ _SAME_RESULT: dict[Any, Callable[..., Tensor]] = {
     F.linear: products.linear,
     F.max_pool2d: _max_pool2d,
     Tensor.view: _view,
-    Tensor.flatten: _flatten,
-    torch.flatten: _flatten,
+    Tensor.flatten: flatten,
+    torch.flatten: flatten,
 }
 
 
@@ -136,9 +139,13 @@ class Kernels(TorchFunctionMode):
         return (func if plain else self.faster.get(func, func))(*args, **(kwargs or {}))
 
 
+@cache
 def keep_freed_memory() -> None:
-    """glibc returns freed activations to the system after each step, and faults them back in.
+    """glibc would return freed activations to the system after each step, and fault them back in.
 
-    It stops once it has seen a larger block freed, and adapts to blocks of up to 32 MiB.
+    That costs a wide network a sixth of its time, so glibc is told to keep up to 512 MiB.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    if platform.libc_ver()[0] == "glibc":
+        tune = ctypes.CDLL(None).mallopt
+        tune(_MMAP_THRESHOLD, 32 << 20)
+        tune(_TRIM_THRESHOLD, 512 << 20)

@@ -53,11 +53,13 @@ class Tuned(nn.Module):
                 layers[i : i + 2] = reversed(pair)
         self.layers, self.dropout = layers, dropout and all(map(_is_stock, layers))
 
-    def forward(self, x: Any) -> Any:
+    def precision(self) -> torch.autocast:
         # Under an outer autocast, even a disabled one, cached weights would outlive each update.
-        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
+        return torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
+
+    def forward(self, x: Any) -> Any:
         large = nullcontext() if self.in_bulk else bulk.avoided()
-        with precision, large, Kernels(dropout=self.dropout):
+        with self.precision(), large, Kernels(dropout=self.dropout):
             for layer in self.layers:
                 x = layer(x)
         return x

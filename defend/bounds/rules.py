@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from defend.backends.kernels import conv2d
+from defend.backends.kernels import conv2d, flatten
 from defend.backends.products import linear
 from defend.bounds.interval import RULES, Interval, NoRule
 from defend.threats.rows import per_image
@@ -161,11 +161,12 @@ def _batch_norm(x: Interval, *args: Any, **kwargs: Any) -> Interval:
     if given.get("training"):
         if not torch.is_grad_enabled():
             raise NoRule("Batch norm that uses each batch's own statistics")
-        others = [0, *range(2, centre.dim())]
-        variance = (centre - centre.mean(others, keepdim=True)).square().mean(others)
+        # With the channels last, as the tuned kernels keep them, so that the gradient is too.
+        rows = centre.movedim(1, -1).flatten(0, -2)
+        variance = (rows - rows.mean(0)).square().mean(0)
     gain = (variance + given.get("eps", 1e-5)).rsqrt()
     gain = gain if given["weight"] is None else gain * given["weight"].abs()
-    centre, radius = F.batch_norm(centre, **given), radius * per_image(gain, radius[0])
+    centre, radius = F.batch_norm(centre, **given), radius * per_image(gain.to(radius.dtype), radius[0])
     return Interval.around(centre, radius)
 
 
@@ -237,6 +238,7 @@ for _n in (1, 2, 3):
 RULES.update({name: _joined(name) for name in ("cat", "concat", "stack")})
 RULES.update({name: _either_way(name) for name in ("maximum", "minimum")})
 RULES.update(
+    flatten=partial(_on_corners, "flatten", flatten),
     dropout=_dropout,
     feature_dropout=_dropout,
     max=_extreme("max"),
