@@ -10,7 +10,7 @@ from defend.claims.measures import Subject
 from defend.commands.python import compare, evaluate, fit
 from defend.commands.results import Comparison, Report
 from defend.errors import DefendError, TrainingError
-from defend.models.layers import Normalize, Threshold
+from defend.models.layers import Contrast, Normalize, Threshold
 from defend.recipe.testing import load_data
 from defend.storage.loading import load
 from defend.storage.loading import save_model as save
@@ -41,6 +41,7 @@ __all__ = [
     "TRADES",
     "Accuracy",
     "Comparison",
+    "Contrast",
     "Curve",
     "DefendError",
     "Epoch",

@@ -129,7 +129,13 @@ def python_names() -> Iterator[str]:
     names = dir(defend)
     for name in sorted(names, key=lambda name: (name[0].isupper(), name.lower())):
         found = getattr(defend, name)
-        made = (defend.Objective, defend.Threat, defend.Normalize, defend.Threshold)
+        made = (
+            defend.Objective,
+            defend.Threat,
+            defend.Normalize,
+            defend.Threshold,
+            defend.Contrast,
+        )
         yield f"## `{name}`"
         if inspect.isfunction(found) or (issubclass(found, made) and not inspect.isabstract(found)):
             yield signature(name, found)

@@ -170,3 +170,8 @@ def test_bfloat16_is_for_training_and_only_where_the_model_allows(cnn, digits, m
         return z
 
     assert not tune(Wrapped(cnn, after=float32_only), x, training="auto").reduced
+
+
+def test_interval_bounds_are_never_trained_in_bfloat16(cnn, digits):
+    losses = (defend.IBP(0.01)(net, *digits) for net in (Tuned(cnn, bfloat16=True), cnn))
+    assert torch.equal(*losses)

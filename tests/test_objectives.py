@@ -192,9 +192,10 @@ def test_a_short_l1_attack_spends_its_budget_on_the_steepest_pixels_that_have_ro
     assert model(found - x)[0, 1] > 0.98 * (0.25 * (39 + 38) + 37 + 36)
 
 
-def test_a_training_attack_looks_behind_a_threshold():
+@pytest.mark.parametrize("layer", [defend.Threshold, defend.Contrast])
+def test_a_training_attack_looks_behind_a_threshold(layer):
     """Its slope is far higher on the grey pixel, but the black one moves the output further."""
-    model = nn.Sequential(defend.Threshold(), nn.Linear(2, 2, bias=False))
+    model = nn.Sequential(layer(), nn.Linear(2, 2, bias=False))
     model[1].load_state_dict({"weight": torch.tensor([[0.0, 0.0], [1.0, 3.0]])})
     x = torch.tensor([[0.5, 0.0]])
     found = defend.maximise(model, x, lambda z: z[:, 1], defend.L1(0.8), steps=1, start=x)

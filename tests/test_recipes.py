@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import defend
 from defend import catalog
@@ -83,6 +84,27 @@ def test_a_convnet_is_built_as_its_tables_say():
     assert model[-1].in_features == 6 * 6 * 6
     with pytest.raises(defend.DefendError, match="convolutions"):
         read_recipe("fast", ["model.convolutions=[{channels=4,kernal=5}]"])
+
+
+def test_contrast_stretches_the_greys_and_still_rises_on_black_and_white():
+    x = torch.tensor([0, 0.3, 0.4, 0.5, 0.7, 1], requires_grad=True)
+    out = defend.Contrast(0.3, 0.7)(x)
+    torch.testing.assert_close(out, torch.tensor([0, 0, 0.25, 0.5, 1, 1]), rtol=0, atol=2e-3)
+    assert (torch.autograd.grad(out.sum(), x)[0] > 0).all()
+    with pytest.raises(defend.DefendError, match="low must be below high"):
+        defend.Contrast(0.7, 0.3)
+
+
+def test_a_residual_block_starts_as_a_shift_and_learns_more():
+    layers = "model={name='convnet',contrast=[0.2,0.6],convolutions=[{channels=4,blocks=2}]}"
+    (job,) = read_recipe("natural", [layers]).jobs
+    model = Blueprint(job.model, (1, 28, 28), 10, job.model_options).build()
+    assert (model[0].low, model[0].high) == (0.2, 0.6)
+    blocks, z = model[3:5], torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(blocks(z) - blocks(0 * z), z)
+    x, y = (tensor[::200] for tensor in defend.load_data("mnist-sample"))
+    defend.fit(model, (x, y), defend.Plain(), epochs=2, progress=False)
+    assert not torch.allclose(blocks(z) - blocks(0 * z), z, atol=1e-5)
 
 
 def test_a_convnet_can_start_sparse_and_hold_its_threshold():

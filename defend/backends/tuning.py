@@ -53,13 +53,11 @@ class Tuned(nn.Module):
                 layers[i : i + 2] = reversed(pair)
         self.layers, self.dropout = layers, dropout and all(map(_is_stock, layers))
 
-    def precision(self) -> torch.autocast:
-        # Under an outer autocast, even a disabled one, cached weights would outlive each update.
-        return torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
-
     def forward(self, x: Any) -> Any:
+        # Under an outer autocast, even a disabled one, cached weights would outlive each update.
+        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
         large = nullcontext() if self.in_bulk else bulk.avoided()
-        with self.precision(), large, Kernels(dropout=self.dropout):
+        with precision, large, Kernels(dropout=self.dropout):
             for layer in self.layers:
                 x = layer(x)
         return x

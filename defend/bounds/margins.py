@@ -1,7 +1,5 @@
 """The worst that a model can do on a whole box of inputs, and certificates from that."""
 
-from contextlib import ExitStack
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,15 +19,13 @@ _ROUNDINGS = 4  # the lead that a certificate needs, in units of the model's rou
 
 def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool]:
     """Bounds on the model's class scores, and whether those are probabilities."""
-    probabilities, precision = False, ExitStack()
+    probabilities = False
+    # Not in bfloat16: a network can learn to lean on its rounding, and then fails in float32.
     while isinstance(model, Adapted | Tuned | StraightThrough):
         probabilities |= isinstance(model, Adapted) and model.habits.probabilities
-        if isinstance(model, Tuned):  # only in training
-            precision.enter_context(model.precision())
         model = model.model
     try:
-        with precision:
-            out = outputs.pick(model(Interval(low, high)))
+        out = outputs.pick(model(Interval(low, high)))
     except (NoRule, torch.OutOfMemoryError):
         raise
     except Exception as error:  # code that needs a real tensor, such as NumPy or TorchScript
@@ -42,7 +38,7 @@ def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool
 
 def _through_last_layer(x: Interval, weight: Tensor, bias: Tensor | None, y: Tensor) -> Tensor:
     """Bounding the differences of the logits directly is tighter than bounding each."""
-    centre, radius = (part.to(weight.dtype) for part in x.middle)
+    centre, radius = x.middle
     logits = outputs.with_both_classes(F.linear(centre, weight, bias))
     rows = outputs.with_both_classes(weight.T).T.contiguous()
     if len(rows) < len(y):  # fewer differences for each pair of classes than for each image
@@ -64,7 +60,7 @@ def worst_logits(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tens
     out, probabilities = _output(model, *corners)
     if out.affine and not probabilities:
         return _through_last_layer(*out.affine, y)
-    ends = (outputs.as_rows(end.to(x.dtype), x) for end in out.ends)
+    ends = (outputs.as_rows(end, x) for end in out.ends)
     low, high = (
         outputs.as_logits(end.clamp(0, 1) if probabilities else end, probabilities=probabilities)
         for end in ends

@@ -166,7 +166,10 @@ def _batch_norm(x: Interval, *args: Any, **kwargs: Any) -> Interval:
         variance = (rows - rows.mean(0)).square().mean(0)
     gain = (variance + given.get("eps", 1e-5)).rsqrt()
     gain = gain if given["weight"] is None else gain * given["weight"].abs()
-    centre, radius = F.batch_norm(centre, **given), radius * per_image(gain.to(radius.dtype), radius[0])
+    centre, radius = (
+        F.batch_norm(centre, **given),
+        radius * per_image(gain, radius[0]),
+    )
     return Interval.around(centre, radius)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import TypedDict
 
 from defend.errors import require
-from defend.models.layers import Threshold
+from defend.models.layers import Contrast, Residual, Threshold
 from defend.models.shapes import Shape, width_of
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
@@ -24,6 +24,7 @@ class Convolution(TypedDict, total=False):
     stride: pydantic.PositiveInt  # 1
     padding: pydantic.NonNegativeInt  # 0
     pool: Literal["max", "average"]  # over 2×2, after the activation
+    blocks: pydantic.NonNegativeInt  # residual ones, after the pooling
 
 
 _SMALL: tuple[Convolution, ...] = (
@@ -39,6 +40,13 @@ def _thin_out(rows: Tensor) -> None:
     rows.zero_().scatter_(1, kept, F.normalize(torch.randn_like(kept, dtype=rows.dtype)))
 
 
+def _block(channels: int, between: list[nn.Module]) -> Residual:
+    """It starts as the identity, so that a deep network trains like a shallow one at first."""
+    first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+    nn.init.zeros_(second.weight)
+    return Residual(first, *between, second)
+
+
 def convnet(
     shape: Shape,
     classes: int,
@@ -48,27 +56,36 @@ def convnet(
     activation: Literal["relu", "silu"] = "silu",
     threshold: bool = False,
     gain: float | None = None,
+    contrast: tuple[float, float] | None = None,
     batch_norm: bool = False,
     sparse: bool = False,
 ) -> nn.Sequential:
     """Any stack of convolutions, and then fully connected layers of the `hidden` widths.
 
     Each convolution is a table with `channels`, and if you like `kernel` (3), `stride` (1),
-    `padding` (0) and `pool` (`max` or `average`). The default network is smooth, so that one
-    gradient says more about all the inputs near an image. `gain` holds the `threshold` at that
-    steepness, where it would be learnt. With `sparse`, each hidden unit starts with only four
+    `padding` (0), `pool` (`max` or `average`) and a number of residual `blocks` to follow it. The
+    default network is smooth, so that one gradient says more about all the inputs near an image.
+    In front can stand a `threshold`, which a `gain` holds at that steepness, or a `Contrast` layer
+    with the two levels in `contrast`. With `sparse`, each hidden unit starts with only four
     inputs, so that interval bounds start tight; train such a network with `powerprop`.
     """
     require(min(hidden, default=1) >= 1, "Every layer needs a width of at least 1.")
     require(threshold or gain is None, "gain needs threshold = true.")
+    require(not (threshold and contrast), "Choose either threshold or contrast.")
     model, before, bend = nn.Sequential(), shape[0], _ACTIVATIONS[activation]
     if threshold:
         model.append(Threshold() if gain is None else Threshold(gain).requires_grad_(False))
+    if contrast:
+        model.append(Contrast(*contrast))
+
+    def bent(channels: int) -> list[nn.Module]:
+        return [nn.BatchNorm2d(channels)] * batch_norm + [bend()]
+
     for layer in convolutions:
         sizes = layer.get("kernel", 3), layer.get("stride", 1), layer.get("padding", 0)
-        model.append(nn.Conv2d(before, before := layer["channels"], *sizes))
-        model.extend([nn.BatchNorm2d(before)] * batch_norm + [bend()])
+        model.extend([nn.Conv2d(before, before := layer["channels"], *sizes), *bent(before)])
         model.extend([_POOLS[layer["pool"]](2)] if "pool" in layer else [])
+        model.extend(_block(before, bent(before)) for _ in range(layer.get("blocks", 0)))
     before = width_of(model, shape)
     model.append(nn.Flatten())
     for width in hidden:

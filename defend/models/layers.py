@@ -31,6 +31,33 @@ class Threshold(nn.Module):
         return torch.sigmoid(torch.minimum(self.log_gain.exp(), steepest) * (x - self.level))
 
 
+class Contrast(nn.Module):
+    """Stretch the pixels from `low` to `high` over 0 to 1, and flatten those outside.
+
+    Against changes of ε, take ε and 1 − ε. Black and white pixels then cannot be moved, and unlike
+    a `Threshold` it keeps the greys apart. A faint slope is left on the flat parts, so the sign of
+    the input gradient passes through.
+    """
+
+    def __init__(self, low: float = 0.3, high: float = 0.7) -> None:
+        super().__init__()
+        require(-math.inf < low < high < math.inf, f"low must be below high: {low}, {high}.")
+        self.low, self.high = low, high
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.low) * (1 / (self.high - self.low))).clamp(0, 1) + 1e-3 * x
+
+
+class Residual(nn.Sequential):
+    """Layers whose output is added to their input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        change = input
+        for layer in self:
+            change = layer(change)
+        return input + change
+
+
 class Normalize(nn.Module):
     """(x − mean) / std for each channel, inside the model so that ε stays in pixel units."""
 

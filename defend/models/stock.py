@@ -7,7 +7,7 @@ from torch import nn
 
 from defend.backends.modules import has_hooks
 from defend.errors import look_up
-from defend.models.layers import Maxout, Normalize, Threshold
+from defend.models.layers import Contrast, Maxout, Normalize, Threshold
 
 NAME = "sequential"
 _HOMES = (
@@ -26,7 +26,7 @@ _LAYERS: dict[str, type[nn.Module]] = {
     for name, kind in vars(nn).items()
     if isinstance(kind, type) and kind.__module__.removeprefix("torch.nn.modules.") in _HOMES
     if "Lazy" not in name
-} | {kind.__name__: kind for kind in (Maxout, Normalize, Threshold)}
+} | {kind.__name__: kind for kind in (Contrast, Maxout, Normalize, Threshold)}
 
 
 def _arguments(layer: nn.Module) -> dict[str, Any]:

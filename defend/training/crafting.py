@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from defend.backends.backend import Backend
 from defend.backends.modules import mode
 from defend.errors import DefendError, require
-from defend.models.layers import Threshold
+from defend.models.layers import Contrast, Threshold
 from defend.targets.margins import soft_margin
 from defend.targets.outputs import classify
 from defend.threats.budgets import Budget, as_threat
@@ -43,13 +43,13 @@ def _passed_through(_: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Te
 def crafting(model: Any, *, dropout: bool = True, batch_statistics: bool = True) -> Iterator[None]:
     """Passes that only craft an attack leave batch norm's running statistics alone.
 
-    They go straight through a `Threshold`. Its slope would draw a short L2 or L1 attack to the grey
-    pixels alone, and the model would learn to hide behind it.
+    They go straight through a `Threshold` or a `Contrast`. Its slope would draw a short L2 or L1
+    attack to the grey pixels alone, and the model would learn to hide behind it.
     """
     model = model if isinstance(model, nn.Module) else nn.Identity()
     norms = [m for m in model.modules() if hasattr(m, "track_running_stats") and m.training]
     tracking = [norm.track_running_stats for norm in norms]
-    thresholds = [m for m in model.modules() if isinstance(m, Threshold)]
+    thresholds = [m for m in model.modules() if isinstance(m, Threshold | Contrast)]
     hooks = [layer.register_forward_hook(_passed_through) for layer in thresholds]
     with mode(model, training=None if dropout else False), torch.enable_grad():
         try:

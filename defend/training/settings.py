@@ -85,8 +85,8 @@ class Settings:
     `robust_accuracy`."""
     precision: Precision = "auto"
     """The number format of training: `float32` or `bfloat16`. `auto` means bfloat16 on a CPU
-    that has instructions for it, and elsewhere the model's own. Attacks in an audit never use
-    bfloat16."""
+    that has instructions for it, and elsewhere the model's own. Interval bounds and an audit's
+    attacks never use bfloat16."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", *["patience"] * (self.patience is not None)):
