@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import defend
 from benchmarks.common import DEVICE, header, row, timed
+from defend.backends.products import linear
 from defend.models.blueprint import Blueprint
 
 EPS, BATCH = 0.25, 128
@@ -64,9 +65,9 @@ def build(name: str) -> nn.Module:
 
 
 def product_rate() -> float:
-    """The machine's float32 operations a second, in a large matrix product."""
+    """The machine's float32 operations a second, in a large product on its best kernel."""
     a = torch.rand(2048, 2048, device=DEVICE)
-    return 2 * 2048**3 / min(timed(torch.mm, a, a)[0] for _ in range(5))
+    return 2 * 2048**3 / min(timed(kernel, a, a)[0] for kernel in (torch.mm, linear) * 5)
 
 
 def operations(name: str, x: Tensor, y: Tensor) -> float:
