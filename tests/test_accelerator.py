@@ -53,7 +53,7 @@ def test_the_audit_goes_to_the_accelerator_and_keeps_it_busy(hundred):
 def test_a_training_step_never_waits(name, noisy_net, digits):
     waits = []
     job = {"epochs": 1, "batch_size": 10, "optimizer": "muon", "affine": 0.1, "shift": 1}
-    job |= {"optimizer": "powerprop", "elastic": 1, "focus": 0.5} if name == "ibp" else {}
+    job |= {"optimizer": "powerprop", "focus": 0.5} if name == "ibp" else {}
     defend.fit(
         noisy_net,
         digits,

@@ -170,7 +170,7 @@ def own_optimiser(model):
     "settings",
     [
         lambda m, d: {"optimizer": "muon", "average": 0.9, "affine": 0.1, "validation": d},
-        lambda m, d: {"optimizer": "powerprop", "elastic": 1.0, "focus": 0.5},
+        lambda m, d: {"optimizer": "powerprop", "focus": 0.5},
         lambda m, d: own_optimiser(m) | {"augment": lambda x: x * torch.rand(())},
         lambda m, d: {
             "data": DataLoader(Noisy(*d), 7, shuffle=True),
@@ -275,13 +275,3 @@ def test_powerprop_is_adam_on_the_roots_of_the_weights(digits):
     nn.init.zeros_(model.weight)
     fit(model, (x, y), defend.Plain(), optimizer="powerprop", **job)
     assert model.weight.abs().max() > 1e-4
-
-
-def test_an_elastic_distortion_moves_each_pixel_by_about_that_much():
-    across = torch.arange(20.0).expand(200, 1, 12, 20)
-    for ramp in (across, across.mT):
-        bent = warped(ramp, 0, 1.5)
-        moves = (bent - ramp)[..., 3:-3, 3:-3]
-        assert 1.2 < moves.abs().max() < 2.2
-        assert 0.6 < moves.std() < 0.9  # each knot's is 1.5/√3
-        assert bent.aminmax() == (0, 19)

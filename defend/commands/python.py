@@ -67,7 +67,6 @@ def fit(
     overshoot: float = Settings.overshoot,
     shift: int = Settings.shift,
     affine: float = Settings.affine,
-    elastic: float = Settings.elastic,
     augment: Callable[..., Any] | None = None,
     augment_until: float = Settings.augment_until,
     max_grad_norm: float | None = None,

@@ -15,8 +15,6 @@ from defend.threats.box import Box
 from defend.threats.rows import uniform
 from defend.training.settings import Settings
 
-_KNOTS = 5  # each way, in an elastic distortion
-
 
 def shifted(x: Tensor, most: int) -> Tensor:
     """Each image moved by up to `most` pixels each way. Its edges repeat into the gap."""
@@ -25,26 +23,17 @@ def shifted(x: Tensor, most: int) -> Tensor:
     return windows[torch.arange(len(x), device=x.device), :, down, across]
 
 
-def warped(x: Tensor, affine: float, elastic: float = 0.0) -> Tensor:
+def warped(x: Tensor, affine: float) -> Tensor:
     """Each image turned, scaled and sheared: each entry of its matrix moves by up to `affine`.
 
-    Every pixel takes the value of its nearest source, so no new grey appears. With `elastic`, the
-    knots of a coarse net over the image move by up to that many pixels, and values are blended.
+    Every pixel takes the value of its nearest source, so no new grey appears.
     """
     matrices = torch.eye(2, device=x.device) + affine * uniform(x.new_empty(len(x), 2, 2))
     down, across = (torch.arange(1 - n, n, 2, device=x.device) / n for n in x.shape[2:])
     pixels = torch.cartesian_prod(down, across).flip(1).to(x.dtype)
     # One product for the whole batch; `affine_grid` takes one for each image, which is slower.
     grid = (matrices.flatten(0, 1) @ pixels.T).view(len(x), 2, *x.shape[2:])
-    if not elastic:
-        return F.grid_sample(x, grid.movedim(1, 3), "nearest", "border", align_corners=False)
-    knots = torch.eye(_KNOTS**2, dtype=x.dtype, device=x.device).view(-1, 1, _KNOTS, _KNOTS)
-    pulls = F.interpolate(knots, x.shape[2:], mode="bicubic", align_corners=True).flatten(1)
-    moves = (elastic * uniform(x.new_empty(2 * len(x), _KNOTS**2)) @ pulls).view_as(grid)
-    grid[:, 0].add_(moves[:, 0], alpha=2 / x.shape[3])
-    grid[:, 1].add_(moves[:, 1], alpha=2 / x.shape[2])
-    bent = F.grid_sample(x, grid.movedim(1, 3), "bicubic", "border", align_corners=False)
-    return bent.clamp_(x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True))
+    return F.grid_sample(x, grid.movedim(1, 3), "nearest", "border", align_corners=False)
 
 
 def _takes_labels(function: Any) -> bool:
@@ -68,12 +57,10 @@ class Augmentation:
         if progress > plan.augment_until:
             return x, y
         if x.dim() == 4:
-            x = warped(x, plan.affine, plan.elastic) if plan.affine or plan.elastic else x
+            x = warped(x, plan.affine) if plan.affine else x
             x = shifted(x, plan.shift) if plan.shift else x
-        elif plan.shift or plan.affine or plan.elastic:
-            warnings.warn(
-                "elastic, shift and affine are left out: the inputs are not images.", stacklevel=1
-            )
+        elif plan.shift or plan.affine:
+            warnings.warn("shift and affine are left out: the inputs are not images.", stacklevel=1)
         if self.own is None:
             return x, y
         with users_code("The augmentation"):

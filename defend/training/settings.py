@@ -63,11 +63,8 @@ class Settings:
     affine: float = 0.0
     """Turn, scale and shear each image at random. Each entry of its matrix moves by up to this
     much, and no new grey appears. Like `shift`, it leaves inputs that are not images alone."""
-    elastic: float = 0.0
-    """Bend each image at random: the knots of a 5×5 net over it move by up to this many pixels
-    each way. Values are then blended, also for `affine`, and stay within the image's own range."""
     augment: Any = None
-    """Your function of a batch, `(x)` or `(x, y)`. It runs on the device, after those three."""
+    """Your function of a batch, `(x)` or `(x, y)`. It runs on the device, after those two."""
     augment_until: float = 1.0
     """The share of training after which all augmentation stops."""
     max_grad_norm: float | None = None
@@ -108,7 +105,7 @@ class Settings:
             raise unknown("metric to select on", self.select, get_args(Metric))
         if self.precision not in get_args(Precision):
             raise unknown("precision", self.precision, get_args(Precision))
-        for name in ("learning_rate", "muon_rate", "weight_decay", "l1_decay", "elastic"):
+        for name in ("learning_rate", "muon_rate", "weight_decay", "l1_decay"):
             require(0 <= getattr(self, name) < math.inf, f"{name} must be finite and at least 0.")
         for name in ("max_grad_norm", "max_weight_norm"):
             value = getattr(self, name)
