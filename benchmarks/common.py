@@ -19,7 +19,7 @@ from defend.data.held import Batch
 from defend.models.architectures import trades
 from defend.models.blueprint import Blueprint
 from defend.storage import checkpoint
-from defend.storage.card import Card
+from defend.storage.card import Card, card_on
 
 sys.modules["visdom"] = types.ModuleType("visdom")  # adv-lib imports it, and it does not build
 DEVICE = Backend.choose(None).device
@@ -65,12 +65,12 @@ def cases(sizes: dict[str, int], norm: str = "linf") -> Iterator[tuple[str, nn.M
     arguments = parser.parse_args()
     if norm not in arguments.norms:
         return
-    x, y = defend.load_data("mnist", "test")
     for name in arguments.models or [
         name for name in sizes if name != "trades" or arguments.trades
     ]:
-        rows = torch.arange(count := arguments.n or sizes.get(name, 500)) * len(x) // count
         model = _load(name, arguments.trades).to(DEVICE).eval().requires_grad_(False)
+        x, y = defend.load_data(getattr(card_on(model), "data", None) or "mnist", "test")
+        rows = torch.arange(count := arguments.n or sizes.get(name, 500)) * len(x) // count
         yield name, model, (x[rows].to(DEVICE), y[rows].to(DEVICE))
 
 
