@@ -35,7 +35,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         if left:
             gram = _times(_times(factor, gram), factor) if wide else _times(x, x.T)
     x = x if gathered is None else _times(gathered, x)
-    return x.T if tall else x  # type: ignore[no-any-return]
+    return x.T if tall else x
 
 
 class Muon(torch.optim.Optimizer):
