@@ -141,7 +141,8 @@ def test_the_shipped_models_are_accurate_small_and_have_recipes():
     shipped = catalog.checkpoints()
     assert (
         set(shipped)
-        == {"natural", "masked", "goodfellow", "fast", "robust", "robust-l2", "certified"}
+        == {"natural", "masked", "goodfellow", "fast", "robust", "certified"}
+        | {"robust-l2", "robust-union"}
         <= set(catalog.recipes())
     )
     assert sum(path.stat().st_size for path in shipped.values()) < 25_000_000
