@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 NAMES = ["training", "sweep", "deepfool", "audit", "odd", "imagenet", "memory", "width"]
-NAMES += ["dashboard", "accelerator"]
+NAMES += ["features", "dashboard", "accelerator"]
 tables = Path("runs/benchmarks/tables.md")
 tables.parent.mkdir(parents=True, exist_ok=True)
 with tables.open("w", encoding="utf-8") as file:

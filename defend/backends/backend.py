@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.backends import kernels, ranks
+from defend.backends.graphs import Replayed, Work
 from defend.backends.precision import Precision, full_precision, has_fast_bfloat16
 from defend.backends.tuning import Pick, fastest
 from defend.errors import require
@@ -120,12 +121,18 @@ class Backend:
         `pick` finds the scores in the model's output.
         Only `training` may use bfloat16, so that it never decides a verdict.
         """
+        if self.device.type == "cuda" and training == "bfloat16":
+            return fastest(model, x, pick, training=True, bfloat16=x.dtype == torch.float32)
         if not self._is_cpu:
             return model
         kernels.keep_freed_memory()
         wanted = training == "bfloat16" or (training == "auto" and has_fast_bfloat16())
         reduced = wanted and x.dtype == torch.float32
         return fastest(model, x, pick, training=bool(training), bfloat16=reduced)
+
+    def replayed(self, work: Work) -> Work:
+        """`work`, which on CUDA is recorded once and then replayed."""
+        return Replayed(work, self.device) if self.device.type == "cuda" else work
 
     def batch_size(self, model: nn.Module, x: Tensor) -> int:
         """As many inputs like `x` as keep their activations in a CPU's cache, or 1 GB of a GPU."""

@@ -84,6 +84,10 @@ class Settings:
     """The number format of training: `float32` or `bfloat16`. `auto` means bfloat16 on a CPU
     that has instructions for it, and elsewhere the model's own. Interval bounds and an audit's
     attacks never use bfloat16."""
+    replay: bool | None = None
+    """Whether a CUDA device records a step's kernels and replays them, which is much faster. By
+    default it does so where no code of yours takes part in a step. Turn it on if your model and
+    objective run the same operations in every step."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", *["patience"] * (self.patience is not None)):
