@@ -89,7 +89,8 @@ def main() -> None:
         "DataLoader + torchattacks",
         "ART",
     )
-    for name, count in (("mlp", 30_000), ("lenet", 10_000), ("madry", 2_000)):
+    for name, on_cpu in (("mlp", 30_000), ("lenet", 10_000), ("madry", 2_000)):
+        count = on_cpu if DEVICE.type == "cpu" else len(x)
         for train in trainers:
             train(build(name), x[:256], y[:256])
         rounds = [

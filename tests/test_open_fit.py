@@ -192,7 +192,7 @@ def test_a_run_resumes_from_within_an_epoch_to_the_same_bits(
     def interrupt(step):
         if step.step == 8:
             if by == "the clock":  # as a kill would, it leaves no chance to save
-                monkeypatch.setattr(loop._Loop, "_save_midway", lambda *_: None)
+                monkeypatch.setattr(loop._Loop, "_save", lambda *_: None)
             raise KeyboardInterrupt
 
     expected, steps = run(), []
@@ -203,6 +203,16 @@ def test_a_run_resumes_from_within_an_epoch_to_the_same_bits(
     found = run(resume=tmp_path / "state", on_step=steps.append)
     assert steps[0].step == (8 if by == "the clock" else 9)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_large_model_skips_saves_but_never_the_last(net, digits, tmp_path, monkeypatch):
+    def look(_):
+        saved.append((tmp_path / "state").exists())
+
+    saved = []
+    monkeypatch.setattr(loop, "_BYTES_A_SECOND", 1)
+    fit(net, digits, resume=tmp_path / "state", on_epoch=look)
+    assert saved == [False, False, True]
 
 
 def test_mart_equals_its_formula(net, digits):

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from defend.backends import kernels, ranks
 from defend.backends.graphs import Replayed, Work
-from defend.backends.precision import Precision, full_precision, has_fast_bfloat16
+from defend.backends.precision import Precision, full_precision, has_fast_bfloat16, tensor_cores
 from defend.backends.tuning import Pick, fastest
 from defend.errors import require
 
@@ -112,6 +112,18 @@ class Backend:
         # cuDNN refuses a recurrent layer's backward pass in eval mode.
         with self.isolated(), full_precision(without_cudnn=recurrent):
             yield
+
+    def rounds_to_tf32(self, precision: Precision) -> bool:
+        is_cuda = self.device.type == "cuda"
+        return (
+            precision == "auto"
+            and is_cuda
+            and self._module.get_device_capability(self.device)[0] >= 8
+        )
+
+    def rounding(self, precision: Precision) -> AbstractContextManager[None]:
+        """Float32 products as training at this `precision` has them."""
+        return tensor_cores() if self.rounds_to_tf32(precision) else full_precision()
 
     def tuned(
         self, model: nn.Module, x: Tensor, pick: Pick, *, training: Precision | None = None

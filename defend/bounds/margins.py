@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from defend.backends.precision import full_precision
 from defend.backends.tuning import Tuned
 from defend.bounds.interval import Interval, NoRule
 from defend.bounds.rules import Squashed
@@ -20,12 +21,13 @@ _ROUNDINGS = 4  # the lead that a certificate needs, in units of the model's rou
 def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool]:
     """Bounds on the model's class scores, and whether those are probabilities."""
     probabilities = False
-    # Not in bfloat16: a network can learn to lean on its rounding, and then fails in float32.
+    # Not in bfloat16 or TF32: a network can learn to lean on the rounding, and fail in float32.
     while isinstance(model, Adapted | Tuned | StraightThrough):
         probabilities |= isinstance(model, Adapted) and model.habits.probabilities
         model = model.model
     try:
-        out = outputs.pick(model(Interval(low, high)))
+        with full_precision():
+            out = outputs.pick(model(Interval(low, high)))
     except (NoRule, torch.OutOfMemoryError):
         raise
     except Exception as error:  # code that needs a real tensor, such as NumPy or TorchScript

@@ -15,14 +15,20 @@ from defend.targets.target import noise_like
 from defend.threats.box import Box
 
 
-def for_training(model: nn.Module, x: Tensor, box: Box, precision: Precision) -> Adapted:
-    """The model, tuned and giving logits. If it has no input gradient, it gets a `stand_in`."""
+def for_training(
+    model: nn.Module, x: Tensor, box: Box, precision: Precision
+) -> tuple[Adapted, str]:
+    """The model, tuned and giving logits, and the number format that it will be trained in.
+
+    If it has no input gradient, it gets a `stand_in`.
+    """
     x = x.to(*placement(model, x))
     probes = noise_like(x, box.fitted(x))
     plain = Adapted(model, probe(model, probes))
     with mode(model, training=False):
         cut = needs_straight_through(plain, probes)
-    tuned = Backend(x.device).tuned(model, probes, outputs.pick, training=precision)
+    backend = Backend(x.device)
+    tuned = backend.tuned(model, probes, outputs.pick, training=precision)
     require(
         precision in ("auto", used := precision_of(tuned, x)),
         f"This model can be trained here only in {used}, not {precision}. Leave precision at auto.",
@@ -30,4 +36,4 @@ def for_training(model: nn.Module, x: Tensor, box: Box, precision: Precision) ->
     net = Adapted(tuned, plain.habits)
     if cut:
         vars(net)["stand_in"] = StraightThrough(plain)
-    return net
+    return net, "tf32" if used == "float32" and backend.rounds_to_tf32(precision) else used

@@ -17,7 +17,6 @@ from defend.backends.backend import Backend
 from defend.backends.graphs import Work
 from defend.backends.modules import learning, lent, placement
 from defend.backends.progress import progress_bar
-from defend.backends.tuning import precision_of
 from defend.data.examples import Data, Examples, examples
 from defend.data.held import Batch
 from defend.data.loaders import joined
@@ -41,6 +40,7 @@ from defend.training.state import Midway, State
 from defend.training.updates import Updater
 
 SAVE_SECONDS, _CLOCK_STEPS = 60.0, 20  # within an epoch: how often to save, and to ask the time
+_BYTES_A_SECOND = 1 << 22  # of weights: saving more than this would slow training by a tenth
 _WATCHED = 256  # examples of each epoch that the watchdog looks at
 
 
@@ -83,10 +83,7 @@ class _Loop:
         self.threat, self.probed = objective.threat(), objective.threat(extras.probe_eps)
         self.path = None if extras.resume is None else Path(extras.resume)
         self.backend = Backend(placement(model, data.sample)[0])
-        self.net = for_training(model, data.sample, self.threat.box, plan.precision)
-        self.precision = precision_of(
-            self.net.model, data.sample.to(*placement(model, data.sample))
-        )
+        self.net, self.precision = for_training(model, data.sample, self.threat.box, plan.precision)
         for part in filter(None, (data, validation)):
             check_classes(part.labels, self.net.habits.classes)
         self.state = State(model, Updater(model, plan), Average(model, plan.average), self.backend)
@@ -95,6 +92,7 @@ class _Loop:
             self.state.identity = identity_of(model, *given)
         self.loss, self.data = shared_loss(self.net, objective, plan.focus), data.to(self.backend)
         self.augment, self.steps = Augmentation(plan, self.threat.box), data.steps(plan.batch_size)
+        self._saved = time.perf_counter()
 
     def _progress(self, step: int) -> tuple[float, float]:
         """The share of training that is done, and the multiple of the budget that is used."""
@@ -102,11 +100,18 @@ class _Loop:
         end = self.objective.default_ramp if plan.ramp is None else plan.ramp
         return progress, plan.overshoot * (min(1.0, progress / end) if end else 1.0)
 
-    def _save_midway(self, place: Midway) -> None:
+    def _save(self, place: Midway | None = None) -> None:
+        """The state at this `place` within an epoch, or else between two epochs."""
         if self.path:
-            place.generators = self.backend.generator_states()
-            self.state.save(self.path, self._opening, place)
+            now = self.backend.generator_states()
+            if place:
+                place.generators = now
+            self.state.save(self.path, self._opening if place else now, place)
             self._saved = time.perf_counter()
+
+    def _unsaved_for(self, seconds: float) -> bool:
+        due = time.perf_counter() - self._saved >= seconds
+        return bool(self.path) and ranks.from_first(bool, due)
 
     def _slopes(self, x: Tensor, y: Tensor, ramp: float) -> Sequence[Any]:
         return self.state.updater.slopes(self.loss(x, y, ramp))
@@ -132,19 +137,18 @@ class _Loop:
             self.stopped = True
         except BaseException:
             if ranks.count() == 1:
-                self._save_midway(place)
+                self._save(place)
             raise
-        overdue = time.perf_counter() - self._saved > SAVE_SECONDS
-        if self.path and place.steps % _CLOCK_STEPS == 0 and ranks.from_first(bool, overdue):
-            self._save_midway(place)
+        if place.steps % _CLOCK_STEPS == 0 and self._unsaved_for(SAVE_SECONDS):
+            self._save(place)
 
     def _pass(self, advance: Callable[[], object]) -> tuple[Midway, Batch]:
         """One pass over the data, or the rest of one. Returns its sums and a few examples."""
         device, dtype = placement(self.model, self.data.sample)
-        self._opening, self._saved = self.backend.generator_states(), time.perf_counter()
+        self._opening = self.backend.generator_states()
         place = self.state.midway or Midway(torch.zeros((), device=device), self._opening)
         place.loss, self.state.midway = place.loss.to(device), None
-        size, done, start = self.plan.batch_size, place.steps, self._saved - place.seconds
+        size, done, start = self.plan.batch_size, place.steps, time.perf_counter() - place.seconds
         seen: list[Batch] = []
         # Each epoch makes its own record, since the user may have changed the model in between.
         watched = self.extras.on_step is not None
@@ -203,13 +207,15 @@ class _Loop:
             state.restore(self.path)
         title = "training" if extras.progress is True else extras.progress or None
         done = len(state.epochs) * self.steps + (state.midway.steps if state.midway else 0)
+        size = sum(weight.nbytes for weight in state.updater.weights)
+        pause = min(SAVE_SECONDS, size // _BYTES_A_SECOND)
         self.model.zero_grad()
         with progress_bar(title, plan.epochs * self.steps, done) as bar, suppress(Stop):
             while not self._finished:
                 epoch = self._epoch(bar.update)
                 self._warn_of_overfitting(epoch)
-                if self.path:
-                    state.save(self.path, self.backend.generator_states())
+                if self._finished or self._unsaved_for(pause):
+                    self._save()
                 shown = {
                     k.removesuffix("_accuracy"): v
                     for k, v in vars(epoch).items()
@@ -260,6 +266,7 @@ def train(
     backend = Backend.choose(extras.device, *placement(module, given.sample), given.sample.dtype)
     with (
         backend.isolated(),
+        backend.rounding(plan.precision),
         lent(module, given.sample, backend.device, widen=True),
         learning(module),
     ):
