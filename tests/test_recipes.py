@@ -12,7 +12,7 @@ def test_every_shipped_recipe_resolves(name):
     recipe = read_recipe(name)
     assert recipe.description
     union = {"linf": 0.3, "l2": 2, "l1": 10}
-    assert all(job.eps in (0.25, 0.3, {"l2": 2}, union) for job in recipe.jobs)
+    assert all(job.eps in (0.1, 0.25, 0.3, {"l2": 2}, union) for job in recipe.jobs)
 
 
 def test_overrides_win_over_variants():

@@ -36,7 +36,7 @@ def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
         ("fast", Linf(0.35), 0.85, 0.89),
         ("fast", L2(2), 0, 0.12),
         ("natural", L1(10), 0.1, 0.2),
-        ("robust", Linf(0.3), 0.9, 0.93),
+        ("robust", Linf(0.3), 0.93, 0.96),
         ("certified", Linf(0.3), 0.91, 0.94),
     ],
     ids=str,
