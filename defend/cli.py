@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Context, Option
@@ -16,9 +16,20 @@ from typer.core import TyperCommand, TyperGroup
 
 from defend import catalog
 from defend.errors import DefendError, command_line, printable, require, unknown
-
-if TYPE_CHECKING:
-    from defend.recipe.testing import ReadingChoice
+lazy from defend.backends.ranks import distributed
+lazy from defend.commands import shipped
+lazy from defend.commands.attack import Attack, attack_files
+lazy from defend.commands.compare import compare as compare_models
+lazy from defend.commands.evaluate import assess
+lazy from defend.commands.reproduce import reproduce as reproduce_paper
+lazy from defend.commands.runs import list_runs
+lazy from defend.commands.subject import ModelChoice, numbers
+lazy from defend.commands.train import train_recipe
+lazy from defend.recipe.job import Evaluation
+lazy from defend.recipe.recipe import read_recipe
+lazy from defend.recipe.tables import budget, number, parsed
+lazy from defend.recipe.testing import ReadingChoice
+lazy from defend.reporting.dashboard import create
 
 
 class _Remembering(TyperGroup):
@@ -111,15 +122,11 @@ def _uploads(text: str) -> list[str]:
 
 def _reading(
     label: str | None, channels: Literal["first", "last"] | None, class_names: str
-) -> "ReadingChoice":
-    from defend.recipe.testing import ReadingChoice
-
+) -> ReadingChoice:
     return ReadingChoice(label, channels, tuple(_listed(class_names)) or None)
 
 
 def _eps(text: str | None) -> Any:
-    from defend.recipe.tables import budget
-
     return None if text is None else budget(text, "--eps")
 
 
@@ -133,15 +140,10 @@ def train(
     upload: Upload = "",
 ) -> None:
     """Train, evaluate, log and write the report. The same command again resumes."""
-    with _interruptible(_RESUME):
-        from defend.backends.ranks import distributed
-        from defend.commands.train import train_recipe
-        from defend.recipe.recipe import read_recipe
-
-        with distributed(device):
-            train_recipe(
-                read_recipe(recipe, overrides or ()), context.obj, out, device, _uploads(upload)
-            )
+    with _interruptible(_RESUME), distributed(device):
+        train_recipe(
+            read_recipe(recipe, overrides or ()), context.obj, out, device, _uploads(upload)
+        )
 
 
 @app.command()
@@ -178,12 +180,6 @@ def evaluate(
 ) -> None:
     """Measure a model's robustness on the test set, log it and write the report."""
     with _interruptible(_RESTART):
-        from defend.backends.ranks import distributed
-        from defend.commands.evaluate import assess
-        from defend.commands.subject import ModelChoice, numbers
-        from defend.recipe.job import Evaluation
-        from defend.recipe.tables import parsed
-
         choice = ModelChoice(model, weights, mean, std, dict(map(parsed, arguments or ())))
         sizes = numbers(epsilons, "--epsilons")
         how = Evaluation(
@@ -222,15 +218,11 @@ def reproduce(
 ) -> None:
     """Train what a paper trained, and judge each of its claims. The same command again resumes."""
     with _interruptible(_RESUME):
-        from defend.backends.ranks import distributed
-        from defend.commands.reproduce import reproduce
-        from defend.recipe.recipe import read_recipe
-
         recipe = read_recipe(paper, overrides or (), catalog.papers())
         recipe = recipe.on_weights(weights, _listed(only)) if weights else recipe
         jobs = recipe.part(_listed(only), short=short)
         with distributed(device):
-            reproduce(recipe, jobs, context.obj, plan, out, device, _uploads(upload))
+            reproduce_paper(recipe, jobs, context.obj, plan, out, device, _uploads(upload))
 
 
 @app.command()
@@ -262,10 +254,8 @@ def compare(
 ) -> None:
     """Rank models on the same images at one ε, on one page."""
     with _interruptible("Run the same command again to go on from the last measured model."):
-        from defend.commands.compare import compare
-
         reading = _reading(label, channels, class_names)
-        compare(
+        compare_models(
             models, factory or (), data, reading, _eps(eps), n, effort, context.obj, out, device
         )
 
@@ -295,10 +285,6 @@ def attack(
 ) -> None:
     """Save an adversarial copy of each image, and a picture of what changed."""
     with _interruptible(_RESTART):
-        from defend.commands.attack import Attack, attack_files
-        from defend.commands.subject import ModelChoice
-        from defend.recipe.tables import number
-
         method = method or ("fgsm" if target is None else "iterated")
         size = None if eps is None else number(eps, "--eps")
         how = Attack(method, size, target, step_size, steps, norm)
@@ -311,8 +297,6 @@ def runs(
     seeds: Annotated[bool, Option("--seeds", help="Also show each seed.")] = False,
 ) -> None:
     """List the experiments under a folder, and write a page there that follows them."""
-    from defend.commands.runs import list_runs
-
     list_runs(folder, seeds=seeds)
 
 
@@ -325,16 +309,12 @@ def dashboard(
 ) -> None:
     """Create a W&B workspace with panels for what defend logs."""
     require(find_spec("wandb_workspaces"), "This needs an extra: pip install 'defend[dashboard]'.")
-    from defend.reporting.dashboard import create
-
     print(f"Workspace: {create(entity, project)}")
 
 
 @app.command("list")
 def list_shipped() -> None:
     """Show the recipes, papers and models that ship with defend."""
-    from defend.commands import shipped
-
     shipped.list_shipped()
 
 

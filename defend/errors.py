@@ -9,10 +9,8 @@ import shlex
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-P = ParamSpec("P")
 # Control characters, marks that reverse the text after them, and bytes that are not text.
 _UNPRINTABLE = re.compile(
     r"[\0-\t\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -47,7 +45,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> DefendError:
     return DefendError(f"Unknown {kind} {name!r}. {hint}")
 
 
-def spell_checked(function: Callable[P, T]) -> Callable[P, T]:
+def spell_checked[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`function`, with the nearest right name in the error for a misspelt keyword."""
     known = inspect.signature(function).parameters
 
@@ -60,7 +58,7 @@ def spell_checked(function: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
-def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
+def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:
     if name not in table:
         raise unknown(kind, name, table)
     return table[name]

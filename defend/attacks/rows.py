@@ -1,7 +1,7 @@
 """Per-image state from which finished images are dropped."""
 
 from dataclasses import dataclass, fields
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -53,9 +53,6 @@ class Search(Rows):
     point: Tensor
 
 
-T = TypeVar("T", bound=Tensor | Rows)
-
-
 class Chosen:
     """The rows in which `mask` holds, for work that only they need.
 
@@ -70,7 +67,7 @@ class Chosen:
     def __bool__(self) -> bool:
         return self._rows is None or len(self._rows) > 0
 
-    def of(self, whole: T) -> T:
+    def of[T: Tensor | Rows](self, whole: T) -> T:
         if self._rows is None or len(self._rows) == len(whole):
             return whole
         return whole.at(self._rows) if isinstance(whole, Rows) else whole[self._rows]  # type: ignore[return-value]

@@ -64,13 +64,13 @@ class Measured:
     broken_by: list[str | None]
     examples: list[Example]
 
-    def room_for(self, count: int) -> "Measured":
+    def room_for(self, count: int) -> Measured:
         """Results kept block by block would pin the freed heap between them, and memory grow."""
         distances = {name: found.room_for(count) for name, found in self.distances.items()}
         verdicts, outcomes = self.verdicts.room_for(count), self.outcomes.room_for(count)
         return Measured(verdicts, distances, outcomes, [None] * count, self.examples)
 
-    def put(self, rows: slice, part: "Measured") -> None:
+    def put(self, rows: slice, part: Measured) -> None:
         self.verdicts.put(rows, part.verdicts)
         self.outcomes.put(rows, part.outcomes)
         self.broken_by[rows] = part.broken_by

@@ -42,7 +42,7 @@ class Ledger:
         )
 
     @staticmethod
-    def read(stored: Mapping[str, Any]) -> "Ledger":
+    def read(stored: Mapping[str, Any]) -> Ledger:
         return pydantic.TypeAdapter(Ledger).validate_python(stored)
 
     def __len__(self) -> int:
@@ -93,7 +93,7 @@ class Ledger:
             ],
         )
 
-    def with_verdicts(self, attack: str, eps: float, verdicts: Sequence[list[float]]) -> "Ledger":
+    def with_verdicts(self, attack: str, eps: float, verdicts: Sequence[list[float]]) -> Ledger:
         """After a further attack at `eps`, with its verdicts under each member of the threat."""
         robust = np.minimum(self.robust, np.min(verdicts, 0)).tolist()
         new = [

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Backend:
     @staticmethod
     def choose(
         name: str | torch.device | None, home: torch.device | None = None, *dtypes: torch.dtype
-    ) -> "Backend":
+    ) -> Backend:
         """The named device; or else `home`, if that is an accelerator; or else any accelerator.
 
         One that cannot hold all the `dtypes`, as Apple's cannot hold float64, is passed over.
@@ -191,8 +192,7 @@ class Backend:
         if self._is_cpu or x.device.type != "cpu":
             return {}
         # Workers that are not forked run the user's script again, which it may not expect.
-        method = (
-            multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-        )
-        workers = min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) * (method == "fork")
-        return {"num_workers": workers, "pin_memory": self.device.type != "mps"}
+        may_fork = sys.platform == "linux" and multiprocessing.get_start_method(True) != "spawn"
+        workers = min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) * may_fork
+        forked = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        return forked | {"pin_memory": self.device.type != "mps"}

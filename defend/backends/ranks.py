@@ -4,14 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from defend.errors import DefendError
 
-T = TypeVar("T")
 _PATIENCE = timedelta(hours=2)  # one rank may wait this long while another audits or writes
 _together = False
 
@@ -62,7 +61,7 @@ def own_part(total: int) -> slice:
     return slice(total * rank() // count(), total * (rank() + 1) // count())
 
 
-def gathered(items: list[T]) -> list[T]:
+def gathered[T](items: list[T]) -> list[T]:
     """Every rank's items, in rank order."""
     if count() == 1:
         return items
@@ -71,7 +70,7 @@ def gathered(items: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
-def from_first(work: Callable[..., T], *arguments: Any) -> T:
+def from_first[T](work: Callable[..., T], *arguments: Any) -> T:
     """Rank 0 alone does the work, since only it may see the files. All get its result or error."""
     if count() == 1:
         return work(*arguments)

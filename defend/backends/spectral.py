@@ -67,7 +67,7 @@ def _matrices(down: _Axis, across: _Axis) -> list[Tensor]:
 
 
 def _axes(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> list[_Axis]:
-    return list(map(_Axis, x.shape[2:], weight.shape[2:], padding))
+    return list(map(_Axis, x.shape[2:], weight.shape[2:], padding, strict=True))
 
 
 def pays(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> bool:

@@ -27,7 +27,7 @@ class NoRule(DefendError):
 class Interval:
     """It keeps the form in which it was made, so that linear steps in a row convert nothing."""
 
-    def __init__(self, low: Tensor, high: Tensor, *, view_of: "Interval | None" = None) -> None:
+    def __init__(self, low: Tensor, high: Tensor, *, view_of: Interval | None = None) -> None:
         self._pair, self._centred = (low, high), False
         # Views share a count of writes, so that a write to one is not missed by the others.
         self._writes: list[int] = [0] if view_of is None else view_of._writes
@@ -35,7 +35,7 @@ class Interval:
         self.affine: tuple[Interval, Tensor, Tensor | None] | None = None  # if a layer's output
 
     @classmethod
-    def around(cls, centre: Tensor, radius: Tensor) -> "Interval":
+    def around(cls, centre: Tensor, radius: Tensor) -> Interval:
         made = cls(centre, radius)
         made._centred = True
         return made
@@ -59,7 +59,7 @@ class Interval:
         radius = (b - a).mul_(0.5)
         return a + radius, radius
 
-    def become(self, other: "Interval") -> "Interval":
+    def become(self, other: Interval) -> Interval:
         """What an operation that works in place does."""
         self._pair, self._centred, self.affine = other._held(), other._centred, other.affine
         self._writes[0] = self._seen = self._writes[0] + 1

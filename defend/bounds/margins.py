@@ -28,7 +28,7 @@ def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool
     try:
         with full_precision():
             out = outputs.pick(model(Interval(low, high)))
-    except (NoRule, torch.OutOfMemoryError):
+    except NoRule, torch.OutOfMemoryError:
         raise
     except Exception as error:  # code that needs a real tensor, such as NumPy or TorchScript
         raise NoRule(f"A step that needs a real tensor ({error})".splitlines()[0]) from error

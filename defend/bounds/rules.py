@@ -82,7 +82,7 @@ def _valley(function: Any, lowest: float, x: Interval, *args: Any, **kwargs: Any
 
 def _either_way(name: str) -> Callable[..., Interval]:
     """For a function of two arguments that rises with each."""
-    return lambda a, b: Interval(*map(_function(name), _ends(a), _ends(b)))
+    return lambda a, b: Interval(*map(_function(name), _ends(a), _ends(b), strict=True))
 
 
 def _joined(name: str) -> Callable[..., Interval]:

@@ -20,7 +20,7 @@ class Sample:
     each: Sequence[float] | None = None
     beside: dict[str, float] = field(default_factory=dict)
 
-    def relative(self, other: "Sample", *, ratio: bool) -> "Sample":
+    def relative(self, other: Sample, *, ratio: bool) -> Sample:
         """The difference from `other` or the ratio to it, paired image by image."""
 
         def joined(own: float, theirs: float) -> float:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+lazy from torchvision.models import ResNet18_Weights
 
 from defend import plugins
 from defend.attacks.deepfool import deepfool
@@ -83,8 +84,6 @@ class Attack:
 
 def _class_names(card: Card, count: int) -> list[str]:
     if card.model.name.startswith(plugins.TIMM) and count == 1000:
-        from torchvision.models import ResNet18_Weights  # slow to import; holds ImageNet's names
-
         return [f"{n} ({i})" for i, n in enumerate(ResNet18_Weights.DEFAULT.meta["categories"])]
     return list(card.class_names or map(str, range(count)))
 

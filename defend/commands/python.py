@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
@@ -31,14 +31,10 @@ from defend.training.history import Epoch, History, Step
 from defend.training.loop import Extras, train
 from defend.training.objectives import Goodfellow, Objective
 from defend.training.settings import Metric, Settings
-
-if TYPE_CHECKING:
-    from defend.reporting.tracker import Tracker
+lazy from defend.reporting.tracker import Tracker
 
 
-def _tracker(run: Any) -> "Tracker":
-    from defend.reporting.tracker import Tracker  # imports W&B, which most calls do not need
-
+def _tracker(run: Any) -> Tracker:
     return Tracker(run if ranks.rank() == 0 else None, shared=True)
 
 

@@ -4,7 +4,8 @@ import html
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy from matplotlib.figure import Figure
 
 from defend.audit import report
 from defend.errors import printable
@@ -14,14 +15,13 @@ from defend.reporting.record import record_of
 from defend.storage.files import Record
 from defend.storage.identity import Identity, digest
 from defend.storage.layout import REPORT
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from defend.commands.live import followed
+lazy from defend.commands.output import FILES, publish_results
+lazy from defend.reporting.figures import figures
+lazy from defend.reporting.page import page_of
 
 
 class _Shown(ABC):
-    """Its methods import what they need, since most programs never draw or save."""
-
     @property
     @abstractmethod
     def results(self) -> Record:
@@ -29,24 +29,17 @@ class _Shown(ABC):
 
     def save(self, out: str | Path) -> Path:
         """Write `results.json`, the page, figures and tables to a folder. Returns the page."""
-        from defend.commands.live import followed
-        from defend.commands.output import FILES, publish_results
-
         out, results = Path(out).expanduser(), self.results
         with followed(out, {"saved": Identity({"sha256": {"results": digest(results)}})}, FILES):
             publish_results(out, results)
         return out / REPORT
 
-    def figures(self) -> dict[str, "Figure"]:
+    def figures(self) -> dict[str, Figure]:
         """The page's figures by name, to change or save as you like."""
-        from defend.reporting.figures import figures
-
         return figures(printable(self.results))
 
     def _repr_html_(self) -> str:
         """For notebooks: the page, in a frame that keeps its styles to itself."""
-        from defend.reporting.page import page_of
-
         page = html.escape(page_of(self.results))
         return f'<iframe srcdoc="{page}" style="width: 100%; height: 46rem; border: 0"></iframe>'
 

@@ -38,7 +38,7 @@ class ModelChoice:
     std: str | None = None
     options: Facts = field(default_factory=dict)  # a factory's arguments
 
-    def each(self) -> list["ModelChoice"]:
+    def each(self) -> list[ModelChoice]:
         """One for each model, where a folder holds several."""
         key = "weights" if checkpoint.is_code(self.source) else "source"
         files = checkpoint.locate_all(named) if (named := getattr(self, key)) else []

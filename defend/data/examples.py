@@ -39,7 +39,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def to(self, backend: Backend) -> "Examples":
+    def to(self, backend: Backend) -> Examples:
         """Held on its device if it fits there with room to spare, or ready to stream there."""
         if not isinstance(self.source, Held):
             return replace(self, feeding=backend.feeding(self.sample))

@@ -36,14 +36,14 @@ class Held:
             x = step(x)
         return x
 
-    def part(self, rows: Tensor) -> "Held":
+    def part(self, rows: Tensor) -> Held:
         own = rows if self.rows is None else self.rows[rows]
         return replace(self, labels=self.labels[rows], rows=own)
 
-    def then(self, step: Callable[[Tensor], Tensor]) -> "Held":
+    def then(self, step: Callable[[Tensor], Tensor]) -> Held:
         return replace(self, decoding=(*self.decoding, step))
 
-    def to(self, device: torch.device) -> "Held":
+    def to(self, device: torch.device) -> Held:
         values, labels = self.values.to(device), self.labels.to(device)
         rows = None if self.rows is None else self.rows.to(device)
         return replace(self, values=values, labels=labels, rows=rows)

@@ -32,7 +32,7 @@ def batches(
     if not isinstance(data, DataLoader):
         options: dict[str, Any] = {"batch_size": _BATCH, "shuffle": shuffle} | feeding
         if isinstance(data, IterableDataset):  # each worker would give all of it
-            options |= {"shuffle": False, "num_workers": 0}
+            options |= {"shuffle": False, "num_workers": 0, "multiprocessing_context": None}
         data = DataLoader(data, **options)
     for x, y in map(pair, data):
         x = as_inputs(x)

@@ -5,12 +5,12 @@ import re
 import socket
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
 import torch
 from torch import Tensor
+lazy from torchvision import datasets
 
 from defend.data import idx
 from defend.data.reading import Raw
@@ -31,12 +31,6 @@ def data_root() -> Path:
     return Path(root).expanduser()
 
 
-def _torchvision(kind: str) -> Any:
-    import torchvision  # slow to import, and seldom needed
-
-    return getattr(torchvision.datasets, kind)
-
-
 def _download(name: str, kind: str, pattern: str, folder: Path, files: str) -> None:
     timeout = socket.getdefaulttimeout()
     try:
@@ -44,7 +38,7 @@ def _download(name: str, kind: str, pattern: str, folder: Path, files: str) -> N
         folder.mkdir(parents=True, exist_ok=True)
         # Files appear under their real names only once they are whole.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _torchvision(kind)(scratch, download=True)
+            getattr(datasets, kind)(scratch, download=True)
             for file in Path(scratch).glob(pattern):
                 file.replace(folder / file.name)
     except (OSError, RuntimeError) as error:
@@ -70,7 +64,7 @@ def idx_folder(name: str, split: str) -> Path:
 
 def cifar10(split: str) -> Raw:
     """torchvision unpickles these files only if they have the published checksums."""
-    kind = _torchvision("CIFAR10")
+    kind = datasets.CIFAR10
     try:
         data = kind(data_root(), train=split == "train")
     except RuntimeError:

@@ -1,12 +1,11 @@
 """A convolutional network that is described layer by layer."""
 
-from typing import Literal, Required
+from typing import Literal, Required, TypedDict
 
 import pydantic
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import TypedDict
 
 from defend.errors import require
 from defend.models.layers import Contrast, Residual, Threshold

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields, replace
 from functools import reduce
 from itertools import starmap
 from pathlib import Path
-from typing import TypeVar
 
 from defend import catalog, plugins
 from defend.claims.claim import Claim, Drawing, Models
@@ -18,8 +17,6 @@ from defend.recipe.job import DataChoice, Evaluation, Job, Origin, label
 from defend.recipe.tables import Table, checked
 from defend.threats.budgets import sweep_sizes, threat_of
 from defend.training.settings import PLUGINS, Settings
-
-M = TypeVar("M", bound=Models)
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class Recipe:
                 wanted.add(job.origin.start)
         return [job for job in self.jobs if job.name in wanted]
 
-    def on_weights(self, weights: str, variants: Sequence[str]) -> "Recipe":
+    def on_weights(self, weights: str, variants: Sequence[str]) -> Recipe:
         """With one job, whose model is this file's and is not trained."""
         jobs = {
             job.name: job
@@ -186,7 +183,7 @@ def _variants(base: Table, variants: dict[str, Table], overrides: Table) -> list
     return jobs
 
 
-def _about(kind: type[M], table: Table, jobs: Sequence[Job], where: str) -> M:
+def _about[M: Models](kind: type[M], table: Table, jobs: Sequence[Job], where: str) -> M:
     """A claim or a drawing. Where there is one full variant, it need not be named."""
     full = {job.name for job in jobs if not job.shortens}
     only = {"variant": next(iter(full))} if len(full) == 1 else {}

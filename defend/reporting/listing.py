@@ -156,6 +156,6 @@ def as_text(listed: Record, *, seeds: bool) -> str:
             lines += [_cells(f"    {seed['name']}", seed) for seed in row["each"] * seeds]
     lines = [[cell.replace("\n", " ") for cell in line] for line in lines]
     widths = [max(len(line[i]) for line in lines if i < len(line)) for i in range(len(lines[0]))]
-    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    text = ["  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines]
     usual = [f"Where not shown: {' '.join(listed['usual'])}"] * bool(listed["usual"])
     return "\n".join(text + usual)

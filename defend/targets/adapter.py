@@ -143,7 +143,7 @@ def probe(model: nn.Module, x: Tensor) -> Habits:
         try:
             with torch.no_grad():
                 out = net.scores(x)
-        except (DefendError, torch.OutOfMemoryError):
+        except DefendError, torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model is the user's code
             shape, cause = tuple(x.shape[1:]), (str(error) or repr(error)).splitlines()[0]

@@ -25,7 +25,7 @@ def _slope(net: nn.Module, x: Tensor, y: Tensor | None = None) -> Tensor:
             logits = net(leaf)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError):  # such as NumPy, given a tensor that needs a gradient
+        except RuntimeError, TypeError:  # such as NumPy, given a tensor that needs a gradient
             return torch.zeros_like(x)
         loss = soft_margin(logits, logits.argmax(1) if y is None else y).sum() + 0 * leaf.sum()
         try:

@@ -5,7 +5,6 @@ import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +22,6 @@ from defend.targets.margins import margin
 from defend.targets.straight_through import StraightThrough
 from defend.threats.box import Box
 
-T = TypeVar("T")
 SEARCH_DRAWS = 8  # of a randomised model, for each gradient
 VERDICT_DRAWS = 100
 
@@ -144,7 +142,7 @@ class Target:
             block = x[rows].to(self.device, self.dtype, copy=True).contiguous()
             yield block, self.predict(block) if y is None else y[rows].to(self.device, copy=True)
 
-    def _each_batch(self, work: Callable[..., T], *tensors: Tensor) -> list[T]:
+    def _each_batch[T](self, work: Callable[..., T], *tensors: Tensor) -> list[T]:
         """`work` on each batch. When the device runs out of memory, batches halve for good."""
         results: list[T] = []
         start = 0

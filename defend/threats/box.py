@@ -26,7 +26,7 @@ class Box:
     high: PerFeature = math.inf
 
     @staticmethod
-    def of(bounds: Bounds) -> "Box":
+    def of(bounds: Bounds) -> Box:
         if bounds is None or isinstance(bounds, Box):
             return bounds or Box()
         try:
@@ -74,7 +74,7 @@ class Box:
             return None
         return low, high
 
-    def fitted(self, x: Tensor) -> "Box":
+    def fitted(self, x: Tensor) -> Box:
         """Ready for arithmetic with inputs like `x`."""
         return Box(laid_over(self.low, x, "bounds"), laid_over(self.high, x, "bounds"))
 

@@ -34,7 +34,7 @@ class Threat(ABC):
 
     @property
     @abstractmethod
-    def members(self) -> Sequence["Ball"]:
+    def members(self) -> Sequence[Ball]:
         """Its balls, each in one norm."""
 
     @property
@@ -78,7 +78,7 @@ class Threat(ABC):
         """With only one of its members, chosen by the global generator."""
         return self
 
-    def unit(self, member: "Ball") -> float:
+    def unit(self, member: Ball) -> float:
         """The member's size when this threat's is 1."""
         return 1.0
 
@@ -119,7 +119,7 @@ class Ball(Threat):
         )
 
     @property
-    def members(self) -> Sequence["Ball"]:
+    def members(self) -> Sequence[Ball]:
         return (self,)
 
     @property
