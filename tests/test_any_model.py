@@ -43,8 +43,6 @@ FORMS = {
         cnn, x, dynamic_shapes=({0: torch.export.Dim.AUTO},)
     ).module(),
     "exported for one size": exported,
-    "scripted": lambda cnn, x: torch.jit.script(cnn),
-    "frozen": lambda cnn, x: torch.jit.freeze(torch.jit.script(cnn)),
 }
 
 
@@ -56,7 +54,7 @@ def test_every_form_of_a_model_gives_the_same_audit(form, cnn, digits):
     assert found.deepfool["l2"].median == pytest.approx(expected.deepfool["l2"].median, rel=0.03)
 
 
-@pytest.mark.parametrize("form", sorted(FORMS.keys() - {"frozen"}))
+@pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_model_trains_alike(form, cnn, digits):
     twin = copy.deepcopy(cnn)
     job = {"epochs": 2, "optimizer": "sgd", "seed": 0, "progress": False}
@@ -314,8 +312,7 @@ def test_trades_crafts_with_running_statistics(noisy_net, digits):
         lambda: tutorial((1, 28, 28), 10, newer=True),
     ],
 )
-def test_our_layers_script_and_export(make, digits):
+def test_our_layers_export(make, digits):
     model, x = make().eval(), digits[0]
     program = exported(model, x, dynamic_shapes=({0: torch.export.Dim.AUTO},))
-    for form in (torch.jit.script(model), program.module()):
-        torch.testing.assert_close(form(x), model(x))
+    torch.testing.assert_close(program.module()(x), model(x))

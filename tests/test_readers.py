@@ -4,6 +4,7 @@ import argparse
 import datetime
 import gzip
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -279,7 +280,9 @@ def test_weights_as_trainers_save_them(wrap, saved):
 
 
 def test_weights_that_are_code_or_ambiguous_are_named(saved):
-    torch.jit.trace(saved, torch.rand(2, 4)).save("script.pt")
+    with zipfile.ZipFile("script.pt", "w") as archive:  # as older releases of torch wrote it
+        for member in ("version", "data.pkl", "constants.pkl"):
+            archive.writestr(f"script/{member}", "3")
     torch.save(under("model.", saved) | under("ema.", saved), "twice.pt")
     torch.save(under("body.", saved) | {"head.weight": torch.ones(2, 3)}, "part.pt")
     for name, cause in (("script", "TorchScript"), ("twice", "model. and ema."), ("part", "head")):

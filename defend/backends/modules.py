@@ -18,7 +18,7 @@ def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
 def _switch(module: nn.Module, training: bool) -> None:
     try:
         module.train(training)
-    except NotImplementedError, AttributeError:  # an exported or frozen module has one mode
+    except NotImplementedError, AttributeError:  # an exported module has one mode
         for child in module.children():
             _switch(child, training)
         if hasattr(module, "training"):

@@ -67,7 +67,7 @@ class Interval:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "TorchScript")  # whose methods alone have no name
+        name = func.__name__
         return _apply(name.split(".")[0], *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:

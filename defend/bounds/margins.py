@@ -30,7 +30,7 @@ def _output(model: nn.Module, low: Tensor, high: Tensor) -> tuple[Interval, bool
             out = outputs.pick(model(Interval(low, high)))
     except NoRule, torch.OutOfMemoryError:
         raise
-    except Exception as error:  # code that needs a real tensor, such as NumPy or TorchScript
+    except Exception as error:  # code that needs a real tensor, such as NumPy
         raise NoRule(f"A step that needs a real tensor ({error})".splitlines()[0]) from error
     if not isinstance(out, Interval):
         raise NoRule("An output that does not follow from the input by torch operations")

@@ -16,7 +16,7 @@ def width_of(model: nn.Sequential, shape: Shape) -> int:
     for layer in model:
         if isinstance(layer, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d):
             size, stride, pad = (
-                np.max(n) for n in (layer.kernel_size, layer.stride, layer.padding)
+                np.asarray(n).max() for n in (layer.kernel_size, layer.stride, layer.padding)
             )
             sides = [int(side + 2 * pad - size) // int(stride) + 1 for side in sides]
             channels = getattr(layer, "out_channels", channels)

@@ -31,7 +31,7 @@ class Card:
         vars(self)["eps"] = None if self.eps is None else as_threat(self.eps).spec
 
     def attach(self, model: nn.Module) -> None:
-        """As plain values, so that the model can still be copied, pickled and scripted."""
+        """As plain values, so that the model can still be copied and pickled."""
         vars(model)["training_card"] = asdict(self)
         note(model, self.eps, self.bounds, rescaled=self.reading.pixels is not False)
 

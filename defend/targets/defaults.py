@@ -13,7 +13,7 @@ AUTO = "auto"  # as `bounds`: those of the threat, or else the model's own, or e
 
 
 def note(model: nn.Module, eps: Budget | None, bounds: Bounds, *, rescaled: bool) -> None:
-    """As plain values, so that the model can still be copied, pickled and scripted.
+    """As plain values, so that the model can still be copied and pickled.
 
     `rescaled` says that its inputs may have been pixels that were scaled to fill the bounds.
     """
