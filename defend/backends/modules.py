@@ -18,17 +18,16 @@ def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
 def _switch(module: nn.Module, training: bool) -> None:
     try:
         module.train(training)
-    except NotImplementedError, AttributeError:  # an exported module has one mode
+    except NotImplementedError:  # an exported module has one mode
         for child in module.children():
             _switch(child, training)
-        if hasattr(module, "training"):
-            module.training = training
+        module.training = training
 
 
 @contextmanager
 def mode(model: nn.Module, *, training: bool | None) -> Iterator[None]:
     """Put the model in one mode (None: as it is), then give each module its own mode back."""
-    before = [(m, m.training) for m in model.modules() if hasattr(m, "training")]
+    before = [(m, m.training) for m in model.modules()]
     try:
         if training is not None:
             _switch(model, training)
@@ -42,7 +41,7 @@ def _frozen(module: nn.Module, in_training: bool) -> Iterator[nn.Module]:
     """The parts in eval mode that have no weights to learn, or are single layers set apart."""
     trainable = [weight.requires_grad for weight in module.parameters()]
     fixed, layer = trainable and not any(trainable), not any(module.children())
-    training = getattr(module, "training", False)
+    training = module.training
     if not training and (fixed or (layer and in_training)):
         yield module
     else:
