@@ -142,10 +142,11 @@ def test_the_shipped_models_are_accurate_small_and_have_recipes():
     assert (
         set(shipped)
         == {"natural", "masked", "goodfellow", "fast", "robust", "certified"}
-        | {"robust-l2", "robust-union"}
+        | {"robust-l2", "robust-union", "robust-fashion"}
         <= set(catalog.recipes())
     )
     assert sum(path.stat().st_size for path in shipped.values()) < 25_000_000
     x, y = defend.load_data("mnist-sample", "test")
-    for name in shipped:
+    assert defend.load("robust-fashion").training_eps == 0.1
+    for name in shipped.keys() - {"robust-fashion"}:
         assert defend.fgsm_sweep(defend.load(name), (x[::4], y[::4]), [0]).accuracy[0] > 0.96
