@@ -73,7 +73,8 @@ def report(name: str, sizes: tuple[int, ...], python: list[float], commands: lis
 
 
 def training(x: Tensor, y: Tensor, folder: Path) -> None:
-    jobs = {name: (spec, False) for name, spec in BUDGETS.items()} | {"a plug-in": (LINF, True)}
+    jobs = {f"in {name}": (spec, False) for name, spec in BUDGETS.items()}
+    jobs["as a plug-in"] = LINF, True
     for name, (spec, own) in jobs.items():
         threat = as_threat(spec)
         how = {"objective": own_objective, "eps": threat} if own else {"objective": PGD(threat)}
@@ -81,7 +82,7 @@ def training(x: Tensor, y: Tensor, folder: Path) -> None:
         named = f"{HERE}:own_objective" if own else "pgd"
         words = "natural", f"objective={named}", f"objective.eps={{{listed(spec)}}}"
         report(
-            f"an epoch of PGD in {name}",
+            f"an epoch of PGD {name}",
             TRAINED,
             [timed(fit, Odd().to(DEVICE), (x[:n], y[:n]))[0] for n in TRAINED],
             [train(folder / f"{n}.npz", *words) for n in TRAINED],
