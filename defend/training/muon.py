@@ -45,8 +45,9 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         for weight in (w for w in group["params"] if w.grad is not None):
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-            velocity.lerp_(weight.grad, 1 - group["momentum"])
+            if "velocity" not in (state := self.state[weight]):
+                state["velocity"] = torch.zeros_like(weight)
+            velocity = state["velocity"].lerp_(weight.grad, 1 - group["momentum"])
             matrix = weight.grad.lerp(velocity, group["momentum"]).flatten(1)
             rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
             weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
