@@ -36,6 +36,7 @@ def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
         ("fast", Linf(0.35), 0.85, 0.89),
         ("fast", L2(2), 0, 0.12),
         ("natural", L1(10), 0.1, 0.2),
+        ("goodfellow", L1(4), 0.45, 0.62),  # its threshold hides the best pixels from a gradient
         ("robust", Linf(0.3), 0.93, 0.96),
         ("certified", Linf(0.3), 0.91, 0.94),
     ],
@@ -47,3 +48,10 @@ def test_the_shipped_models_robust_accuracy(name, threat, floor, ceiling):
     report = defend.evaluate(defend.load(name), data, threat)
     assert floor <= report.robust_accuracy <= ceiling
     assert math.isfinite(report.deepfool[threat.name].median)
+
+
+def test_pgd_in_l1_begins_wide_enough_to_pass_a_threshold():
+    """From twice the budget, it leaves 77 of these 100 digits."""
+    x, y = (t[::20] for t in defend.load_data("mnist-sample", "test"))
+    model = defend.load("robust-union")
+    assert 60 <= (model(defend.pgd(model, x, y, L1(10))).argmax(1) == y).sum() <= 70

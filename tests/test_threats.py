@@ -107,6 +107,7 @@ def problem():
         [Stage("apgd", 30, 1)] * 3,
         [Stage("apgd-targeted", 20, 1, (rank,)) for rank in range(3)],
         [Stage("narrowing", 30, 1, (0, 1, 2))],
+        [Stage("narrowing", 30, 1, (0, 1, 2), reach=7, fade=0.75)],
         [Stage("fab", 20, 1, (0, 1, 2))],
         [Stage("square", 600, 1)] * 2,
     ],

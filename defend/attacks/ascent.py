@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -108,19 +109,29 @@ def narrowing(
     steps: int,
     aim: Aim = ANY_MISTAKE,
     goal: Tensor | None = None,
+    reach: float | None = None,
+    fade: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """`search`, after a climb in a larger ball that shrinks to `ball`. Its steps shrink to zero.
+    """`search`, after a climb in a ball that shrinks from `reach` times `ball` down to `ball`.
 
     Where features share a budget, those that matter stand out sooner with more of it (Croce and
     Hein 2021). Where they do not, the search begins at once, and settles for longer.
+
+    A model that thresholds its input is flat at black and at white, so its gradient hides what a
+    large change there would do. With `fade`, the climb takes the gradient on a copy of the point
+    that has lost that share of its contrast, and gives the contrast back step by step.
     """
 
-    def slope(point: Tensor) -> Tensor:
+    def slope(faded: float, point: Tensor) -> Tensor:
+        if faded:
+            point = ball.box.clip(point.lerp(grey, faded))
         return target.gradient(point, aim.loss, y, y if goal is None else goal)[1]
 
-    wide, decay = (int(_WIDE_SHARE * steps), 1) if ball.reach > 1 else (0, 2)
+    grey = per_image(torch.add(*x.flatten(1).aminmax(dim=1)) / 2, x)
+    reach = reach or ball.reach
+    wide, decay = (int(_WIDE_SHARE * steps), 1) if reach > 1 else (0, 2)
     sizes, point = [ball.size * (1 - step / steps) ** decay for step in range(steps)], start
     for step in range(wide):
-        factor = ball.reach ** (1 - (step + 1) / wide)
-        point = climb(slope, point, x, ball.scaled(factor), [factor * sizes[step]])
+        factor, faded = reach ** (1 - (step + 1) / wide), fade * math.sqrt(1 - step / wide)
+        point = climb(partial(slope, faded), point, x, ball.scaled(factor), [factor * sizes[step]])
     return search(target, x, y, ball, point, steps - wide + 1, scheduled(sizes[wide:]), aim, goal)

@@ -74,9 +74,11 @@ class Cascade:
         likeliest = rivals(target.logits(self.x[rows]), self.y[rows]).topk(max(ranks) + 1).indices
         goal = torch.cat([likeliest[:, rank] for rank in ranks])
         if stage.attack == "fab":
-            points = ball.project(fab(target, x, y, goal, ball, start, stage.steps, stage.reach), x)
+            reach = stage.reach or math.inf
+            points = ball.project(fab(target, x, y, goal, ball, start, stage.steps, reach), x)
         elif stage.attack == "narrowing":
-            points = narrowing(target, x, y, ball, start, stage.steps, MISTAKE_BY_GOAL, goal)[0]
+            given = target, x, y, ball, start, stage.steps
+            points = narrowing(*given, MISTAKE_BY_GOAL, goal, stage.reach, stage.fade)[0]
         else:
             points = search(target, x, y, ball, start, stage.steps, pace, MISTAKE_BY_GOAL, goal)[0]
         return best_of(points.split(len(rows)), lambda p: margin(target.logits(p), self.y[rows]))

@@ -1,6 +1,5 @@
 """Which attacks the audit runs, in which order, and on how many of the images."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -23,7 +22,8 @@ class Stage:
     # The classes to aim for, counted from the likeliest wrong one. They run side by side.
     ranks: tuple[int, ...] = (0,)
     fresh: bool = True  # start from a random point, not from the image's worst so far
-    reach: float = math.inf  # how many budgets FAB may stray from the image
+    reach: float | None = None  # in budgets: how far FAB may stray, or where narrowing begins
+    fade: float = 0.0  # the share of contrast that narrowing takes away at first
 
 
 def _targeted(ranks: Iterable[int], steps: int, share: float) -> list[Stage]:
@@ -53,6 +53,7 @@ _ROUND = [
     Stage("fab", 30, 1.0),
     Stage("fab", 30, 0.3, (0, 1, 2), reach=3),
     Stage("narrowing", 30, 0.15, (0, 1, 2)),
+    Stage("narrowing", 30, 0.15, (0, 1, 2), reach=3, fade=0.75),
     Stage("fab", 30, 0.2, (1, 2, 3, 4)),
     Stage("square", 100, 0.2, fresh=False),
 ]
@@ -60,6 +61,8 @@ _ROUND_FURTHER = [
     Stage("fab", 50, 0.2, (0, 1, 5, 6, 7, 8)),
     Stage("fab", 50, 0.15, (0, 1, 2, 3, 4, 5), reach=3),
     Stage("narrowing", 40, 0.1, (0, 1, 2, 3, 4, 5, 6, 7, 8)),
+    Stage("narrowing", 40, 0.2, (0, 1, 2, 3, 4), fade=0.85),
+    Stage("narrowing", 40, 0.15, (0, 1, 2, 3), reach=4, fade=0.5),
     Stage("square", 300, 0.1, fresh=False),
     Stage("apgd", 50, 0.1, fresh=False),
 ]
@@ -67,6 +70,7 @@ _SPARSE = [
     Stage("apgd", 15, 1.0, fresh=False),
     Stage("narrowing", 40, 0.5),
     Stage("narrowing", 40, 0.2, (0, 1, 2, 3)),
+    Stage("narrowing", 30, 0.15, (0, 1, 2), reach=7, fade=0.75),
     Stage("fab", 30, 0.3, (0, 1)),
     Stage("square", 200, 0.2, fresh=False),
     Stage("apgd", 30, 0.2, fresh=False),
@@ -74,7 +78,10 @@ _SPARSE = [
 _SPARSE_FURTHER = [
     Stage("narrowing", 40, 0.15, (1, 2, 3, 4, 5, 6, 7, 8)),
     Stage("fab", 50, 0.1, (0, 1, 2, 3, 4)),
-    *[Stage("narrowing", 100, 0.1, (0, 0, 1, 1, 2, 3, 4))] * 2,
+    Stage("narrowing", 100, 0.1, (0, 0, 1, 1, 2, 3, 4)),
+    Stage("narrowing", 40, 0.2, (0, 1, 2, 3, 4), fade=0.85),
+    Stage("narrowing", 60, 0.15, (0, 1, 2, 3), reach=20),
+    Stage("narrowing", 100, 0.1, (0, 0, 1, 1, 2, 3, 4), reach=10, fade=0.6),
     Stage("square", 500, 0.1, fresh=False),
     Stage("apgd", 50, 0.1, fresh=False),
 ]

@@ -151,7 +151,7 @@ class L1(Ball):
 
     name, refine = "l1", 30
     symbol = SYMBOLS[name]
-    plan, reach, stride = "sparse", 2.0, 1.0
+    plan, reach, stride = "sparse", 4.0, 1.0
 
     def length(self, v: Tensor) -> Tensor:
         return v.flatten(1).abs().sum(1)
