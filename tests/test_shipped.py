@@ -38,7 +38,7 @@ def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
         ("natural", L1(10), 0.1, 0.2),
         ("goodfellow", L1(4), 0.45, 0.62),  # its threshold hides the best pixels from a gradient
         ("robust", Linf(0.3), 0.93, 0.96),
-        ("certified", Linf(0.3), 0.91, 0.94),
+        ("certified", Linf(0.3), 0.93, 0.96),
     ],
     ids=str,
 )
