@@ -76,7 +76,7 @@ class Service(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.deleted, self.down = defaultdict(Run), set(), False
         self.received, self.views, self.artifact, self.artifact_seconds = [], [], {}, 0
-        self.committed = False
+        self.committed, self.has_history = False, threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def named(self, name):
@@ -86,6 +86,7 @@ class Service(ThreadingHTTPServer):
         files = request.get("files", {})
         if history := files.get("wandb-history.jsonl"):
             run.lines |= dict(enumerate(history["content"], history["offset"]))
+            self.has_history.set()
         if summary := files.get("wandb-summary.json"):
             run.summary = json.loads(summary["content"][-1])
         run.exit_code = request.get("exitcode", run.exit_code)

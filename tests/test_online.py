@@ -116,9 +116,15 @@ def test_an_offline_run_that_was_resumed_syncs_whole(service, train, tmp_path, m
 def test_an_outage_costs_one_wait_and_the_hint_sends_the_rest(
     service, train, tmp_path, monkeypatch
 ):
+    def outage():
+        """Once part of the run has arrived, which the sync must not add a second time."""
+        assert service.has_history.wait(60)
+        service.down = True
+
     monkeypatch.setattr(tracking, "_FINISH_SECONDS", 1)
+    monkeypatch.setitem(tracking._PRIVATE, "x_file_stream_transmit_interval", 0.05)
     with pytest.warns(UserWarning, match="may be incomplete") as warned:
-        text = train("seeds=[0,1]", at={2: lambda: setattr(service, "down", True)}).output
+        text = train("seeds=[0,1]", at={2: outage}).output
     assert sum("W&B" in str(warning.message) for warning in warned) == 1
     assert not any("robust_accuracy" in run.summary for run in service.runs.values())
     service.down = False

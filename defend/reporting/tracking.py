@@ -80,7 +80,6 @@ class Session:
             reinit="create_new",
             settings=wandb.Settings(
                 silent=True,
-                resume="allow",  # offline too, or a later sync would start its steps again
                 init_timeout=_START_SECONDS,
                 finish_timeout=_WEIGHTS_SECONDS if "weights" in self._upload else _FINISH_SECONDS,
                 finish_timeout_raises=True,
@@ -143,7 +142,9 @@ class Session:
         else:
             with suppress(FileNotFoundError):
                 earlier = id_file.read_text() if resume else None
-            ids = [{"run_id": each} for each in (earlier, secrets.token_hex(6)) if each]
+            # A sync appends a log that may resume, even to the part of itself that has arrived.
+            ids = [{"run_id": earlier, "resume": "allow"}] if earlier else []
+            ids.append({"run_id": secrets.token_hex(6)})
         with self._opened(name, config, kind, ids) as run:
             is_new = run is not None and run.id != earlier
             if is_new:
