@@ -147,5 +147,6 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         tune = ctypes.CDLL(None).mallopt
-        tune(_MMAP_THRESHOLD, 32 << 20)
+        for largest in (32 << 20, 128 << 20):  # before 2.35, glibc refuses the second
+            tune(_MMAP_THRESHOLD, largest)
         tune(_TRIM_THRESHOLD, 512 << 20)
