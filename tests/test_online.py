@@ -127,6 +127,7 @@ def test_an_outage_costs_one_wait_and_the_hint_sends_the_rest(
         text = train("seeds=[0,1]", at={2: outage}).output
     assert sum("W&B" in str(warning.message) for warning in warned) == 1
     assert not any("robust_accuracy" in run.summary for run in service.runs.values())
+    wandb.teardown()  # as when the command ends, so that no retry races with the sync
     service.down = False
     follow_hint(text)
     for record in results(tmp_path / "out")["runs"]:

@@ -34,7 +34,7 @@ def test_a_union_through_recipes_checkpoints_and_compare(tiny, tmp_path):
         ("masked", Linf(0.25), 0, 0),
         ("goodfellow", Linf(0.3), 0.88, 0.92),
         ("fast", Linf(0.35), 0.85, 0.89),
-        ("fast", L2(2), 0, 0.12),
+        ("fast", L2(1.5), 0.3, 0.43),  # 0.51 without the stages that fade the image
         ("natural", L1(10), 0.1, 0.2),
         ("goodfellow", L1(4), 0.45, 0.62),  # its threshold hides the best pixels from a gradient
         ("robust", Linf(0.3), 0.93, 0.96),
