@@ -46,7 +46,7 @@ def _on_cpu(value: Any) -> Any:
 def _packed(value: Any) -> Tensor:
     """Optimisers and schedulers keep nested Python values, which safetensors cannot hold."""
     torch.save(_on_cpu(value), content := io.BytesIO())
-    return torch.frombuffer(bytearray(content.getbuffer()), dtype=torch.uint8)
+    return torch.frombuffer(content.getbuffer(), dtype=torch.uint8)
 
 
 @dataclass
