@@ -76,6 +76,14 @@ def test_each_paper_runs(paper, arguments, left, tiny, tmp_path):
         assert {claim["shortened"] for claim in results(tmp_path)["claims"]} == {1 / 100}
 
 
+@pytest.mark.parametrize(
+    ("change", "altered"),
+    [("seeds=[0]", False), ("variants.rbf.seeds=[0]", False), ("variants.rbf.model=mlp", True)],
+)
+def test_a_choice_of_seeds_is_not_a_change_of_settings(change, altered):
+    assert read_recipe("goodfellow", [change], catalog.papers()).altered == altered
+
+
 def test_all_of_goodfellows_paper_runs(tiny, tmp_path):
     narrow = tmp_path / "narrow.toml"
     text = catalog.papers()["goodfellow"].read_text(encoding="utf-8")

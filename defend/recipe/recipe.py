@@ -255,7 +255,8 @@ def read_recipe(
         if assignments and claims
         else []
     )
-    harmless = ("seeds", "evaluate.", "train.epochs")
+    seeds = (f"variants.{name}.seeds" for name in layout.variants or ())
+    harmless = ("seeds", "evaluate.", "train.epochs", *seeds)
     altered = any(not key.startswith(harmless) for key in tables.dotted(overrides))
     return Recipe(
         path.stem,
