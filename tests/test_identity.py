@@ -91,6 +91,18 @@ def test_other_ways_of_measuring_do_not_train_again(tiny, monkeypatch):
     assert run_of(folder) == first
 
 
+def test_a_neighbours_unfinished_runs_do_not_hide_its_finished_ones(tiny):
+    command = ["train", "natural", *SMALL, f"data={tiny}"]
+    invoke(*command, "seeds=[0,1,2,3]", "--out", "runs/first")
+    shutil.rmtree("runs/first/natural-seed0")
+    Path("runs/first/natural-seed2/model.safetensors").unlink()
+    invoke(*command, "seeds=[0,1,2,3]")
+    (second,) = Path("runs").glob("natural-*")
+    for run in ("natural-seed1", "natural-seed3"):  # a run that is trained again has other times
+        histories = (Path(folder, run, "history.json") for folder in ("runs/first", second))
+        assert len({history.read_text() for history in histories}) == 1
+
+
 def test_compare_tells_models_apart_by_their_code(tiny):
     torch.save(nn.Linear(784, 10).state_dict(), "w.pt")
     for folder, squash in (("a", "x"), ("b", "1 - x")):

@@ -106,18 +106,22 @@ def publish(folder: Path, files: Mapping[str, bytes | str]) -> None:
         write(folder / name, content)
 
 
+def _copy_finished(run: Path, folder: Path) -> None:
+    read_header(run / MODEL)
+    read_json(run / HISTORY)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        Path(shutil.copytree(run, Path(scratch, run.name))).rename(folder / run.name)
+
+
 def adopt_finished(folder: Path, parts: Parts) -> None:
     """Copy in each run that a neighbouring experiment has trained in just the same way."""
     wanted = {name for name in parts if not (folder / name).exists()}
     for other in sorted(folder.parent.iterdir()):
+        manifest = {}
         with suppress(DefendError, OSError):  # a damaged neighbour has nothing to give
             manifest = _manifest(other) if wanted and other.is_dir() else {}
-            for name in wanted & manifest.keys():
-                if digest(manifest[name]) == parts[name].key:
-                    read_header(other / name / MODEL)
-                    read_json(other / name / HISTORY)
-                    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-                        Path(shutil.copytree(other / name, Path(scratch, name))).rename(
-                            folder / name
-                        )
+        for name in sorted(wanted & manifest.keys()):
+            if digest(manifest[name]) == parts[name].key:
+                with suppress(DefendError, OSError):  # nor has a damaged or unfinished run
+                    _copy_finished(other / name, folder)
                     wanted.remove(name)
