@@ -25,7 +25,7 @@ def best_batch_size(model: nn.Module, data: Batch) -> int:
     def seconds(size: int) -> float:
         return min(timed(in_batches, gradient, data, size)[0] for _ in range(3))
 
-    return min((50, 125, 250, 500), key=seconds)
+    return min((50, 125, 250, 500, 1000), key=seconds)
 
 
 def autoattack(model: nn.Module, data: Batch, threat: defend.Threat, size: int) -> Tensor:

@@ -43,21 +43,36 @@ def test_paper_settings_equal_a_naive_loop(cnn, digits, norm):
         assert iterations == count
 
 
+def to_nearest_hyperplane(model, x, norm):
+    z, weight, dual = model(x), model.weight, 2 if norm == 2 else 1
+    if len(weight) == 1:
+        return z[:, 0].abs() / weight.norm(dual)
+    gaps, slopes = z.amax(1, True) - z, (weight - weight[z.argmax(1), None]).norm(dual, 2)
+    return (gaps / slopes).nan_to_num(math.inf).amin(1)
+
+
 @NORMS
 @pytest.mark.parametrize("classes", [1, 2, 6])
-def test_a_linear_model_gives_the_distance_to_the_nearest_hyperplane(norm, classes):
-    model, x = linear(100, classes), torch.randn(30, 100).double()
-    z, weight, dual = model(x), model.weight, 2 if norm == 2 else 1
-    if classes == 1:
-        exact = z[:, 0].abs() / weight.norm(dual)
-    else:
-        gaps, slopes = z.amax(1, True) - z, (weight - weight[z.argmax(1), None]).norm(dual, 2)
-        exact = (gaps / slopes).nan_to_num(math.inf).amin(1)
+def test_a_linear_model_gives_the_distance_to_the_nearest_hyperplane(norm, classes, device):
+    with torch.device("cpu"):  # the same problem on every device
+        model, x = linear(100, classes), torch.randn(30, 100).double()
+    model, x = model.to(device), x.to(device)
+    exact = to_nearest_hyperplane(model, x, norm)
     paper = defend.deepfool(model, x, norm=norm, **PAPER)
     torch.testing.assert_close(paper.distance, 1.02 * exact)
     assert (paper.iterations == 1).all()
     ratio = defend.deepfool(model, x, norm=norm, bounds=None).distance / exact
     assert 1 <= ratio.min() <= ratio.max() < (1.005 if classes <= 2 else 1.01)
+
+
+@NORMS
+def test_refining_never_ends_further_out_than_the_papers_overshoot(norm):
+    """Where a third class is near, it may gain nothing."""
+    model, x = linear(100, 5), torch.randn(500, 100).double()
+    found = defend.deepfool(model, x, norm=norm, bounds=None, candidates=None)
+    ratio = found.distance / to_nearest_hyperplane(model, x, norm)
+    assert 1 <= ratio.min() <= ratio.mean() < 1.005
+    assert ratio.max() < 1.02 + 1e-6
 
 
 @given(st.integers(0, 999), st.sampled_from([2, math.inf]), st.floats(-0.6, 0.6))

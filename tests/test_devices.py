@@ -66,3 +66,24 @@ def test_verdicts_are_the_cpus_whatever_the_precision_settings(cnn, forty, devic
         curve, found = defend.fgsm_sweep(cnn, forty), defend.deepfool(cnn, *forty)
     assert curve.accuracy == pytest.approx(defend.fgsm_sweep(cnn.cpu(), forty).accuracy, abs=1 / 39)
     assert (cnn(found.adversarial).argmax(1) != forty[1]).all()
+
+
+def test_attacks_hold_cudnn_to_repeatable_kernels_and_then_let_go(cnn, forty, monkeypatch):
+    cudnn, seen = torch.backends.cudnn, set()
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    cnn.register_forward_hook(lambda *_: seen.add((cudnn.deterministic, cudnn.benchmark)))
+    defend.fgsm(cnn, *forty)
+    assert seen == {(True, False)}
+    assert (cudnn.deterministic, cudnn.benchmark) == (False, True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("precision", ["auto", "float32"])
+def test_cuda_trains_in_tf32_unless_refused_and_says_so(precision, cnn, forty):
+    def look(_):
+        seen.update([torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32])
+
+    seen, rounded = set(), precision == "auto" and torch.cuda.get_device_capability() >= (8, 0)
+    history = defend.fit(cnn, forty, epochs=1, precision=precision, on_step=look)
+    assert (seen, history.precision) == ({rounded}, "tf32" if rounded else "float32")
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -136,7 +136,7 @@ def test_the_audit_and_pgd_find_a_linear_models_exact_robust_accuracy(threat, pr
     assert report.worst_case.at(threat.size) == report.robust
     assert (report.certified is None) == (not threat.is_box)
     for ball in threat.members if threat is UNION else ():
-        assert report.members[ball.name].value == survivors(model, x, y, ball).double().mean()
+        assert report.members[ball.name].value == int(survivors(model, x, y, ball).sum()) / len(x)
     left = predict(model, defend.pgd(model, x, y, threat)) == y
     assert left[exact].all()
     assert (left & ~exact).sum() <= 0.1 * (~exact).sum()

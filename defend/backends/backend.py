@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Any
@@ -14,7 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from defend.backends import kernels, ranks
-from defend.backends.precision import Precision, full_precision, has_fast_bfloat16
+from defend.backends.graphs import Replayed, Work
+from defend.backends.precision import (
+    Precision,
+    full_precision,
+    has_fast_bfloat16,
+    repeatable,
+    tensor_cores,
+)
 from defend.backends.tuning import Pick, fastest
 from defend.errors import require
 
@@ -107,11 +114,23 @@ class Backend:
 
     @contextmanager
     def exact(self, model: nn.Module) -> Iterator[None]:
-        """As `isolated`, and in the full precision that verdicts need."""
+        """As `isolated`, in the full precision that verdicts need, and the same every time."""
         recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         # cuDNN refuses a recurrent layer's backward pass in eval mode.
-        with self.isolated(), full_precision(without_cudnn=recurrent):
+        with self.isolated(), full_precision(without_cudnn=recurrent), repeatable():
             yield
+
+    def rounds_to_tf32(self, precision: Precision) -> bool:
+        is_cuda = self.device.type == "cuda"
+        return (
+            precision == "auto"
+            and is_cuda
+            and self._module.get_device_capability(self.device)[0] >= 8
+        )
+
+    def rounding(self, precision: Precision) -> AbstractContextManager[None]:
+        """Float32 products as training at this `precision` has them."""
+        return tensor_cores() if self.rounds_to_tf32(precision) else full_precision()
 
     def tuned(
         self, model: nn.Module, x: Tensor, pick: Pick, *, training: Precision | None = None
@@ -121,12 +140,18 @@ class Backend:
         `pick` finds the scores in the model's output.
         Only `training` may use bfloat16, so that it never decides a verdict.
         """
+        if self.device.type == "cuda" and training == "bfloat16":
+            return fastest(model, x, pick, training=True, bfloat16=x.dtype == torch.float32)
         if not self._is_cpu:
             return model
         kernels.keep_freed_memory()
         wanted = training == "bfloat16" or (training == "auto" and has_fast_bfloat16())
         reduced = wanted and x.dtype == torch.float32
         return fastest(model, x, pick, training=bool(training), bfloat16=reduced)
+
+    def replayed(self, work: Work) -> Work:
+        """`work`, which on CUDA is recorded once and then replayed."""
+        return Replayed(work, self.device) if self.device.type == "cuda" else work
 
     def batch_size(self, model: nn.Module, x: Tensor) -> int:
         """As many inputs like `x` as keep their activations in a CPU's cache, or 1 GB of a GPU."""

@@ -92,3 +92,9 @@ def has_hooks(module: nn.Module) -> bool:
     own += [module._backward_hooks, module._backward_pre_hooks]
     shared = everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
     return any(own) or any(shared) or "forward" in vars(module)
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether it is made only of torch's layers and ours."""
+    homes = (type(module).__module__ for module in model.modules())
+    return all(home.startswith(("torch.nn.modules.", "defend.models.")) for home in homes)

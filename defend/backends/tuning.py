@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from defend.backends import bulk
 from defend.backends.kernels import Kernels
-from defend.backends.modules import buffers_kept, has_hooks, mode
+from defend.backends.modules import buffers_kept, has_hooks, is_stock, mode
+from defend.backends.precision import full_precision
 
 Pick = Callable[[Any], Tensor]
 _TOLERANCE, _BFLOAT16_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.1, 0.02
@@ -24,12 +25,6 @@ def _layers(model: nn.Module) -> Iterator[nn.Module]:
             yield from _layers(layer)
     else:
         yield model
-
-
-def _is_stock(layer: nn.Module) -> bool:
-    """Other code may run a dropout again in the backward pass, and must get the same mask."""
-    homes = (type(module).__module__ for module in layer.modules())
-    return all(home.startswith(("torch.nn.modules.", "defend.models.")) for home in homes)
 
 
 class Tuned(nn.Module):
@@ -51,13 +46,15 @@ class Tuned(nn.Module):
             pair = layers[i : i + 2]
             if list(map(type, pair)) == [nn.ReLU, nn.MaxPool2d] and not any(map(has_hooks, pair)):
                 layers[i : i + 2] = reversed(pair)
-        self.layers, self.dropout = layers, dropout and all(map(_is_stock, layers))
+        # Other code may run a dropout again in the backward pass, and must get the same mask.
+        self.layers, self.dropout = layers, dropout and all(map(is_stock, layers))
 
     def forward(self, x: Any) -> Any:
         # Under an outer autocast, even a disabled one, cached weights would outlive each update.
-        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
+        device = x.device.type
+        precision = torch.autocast(device, torch.bfloat16, self.reduced, cache_enabled=False)
         large = nullcontext() if self.in_bulk else bulk.avoided()
-        with precision, large, Kernels(dropout=self.dropout):
+        with precision, large, Kernels(dropout=self.dropout and device == "cpu"):
             for layer in self.layers:
                 x = layer(x)
         return x
@@ -67,7 +64,8 @@ def _trial(model: nn.Module, x: Tensor, pick: Pick) -> tuple[Tensor, Tensor]:
     """The outputs, and the gradient of a mix of them for the inputs and the weights."""
     leaf = x.detach().requires_grad_()
     wanted = [leaf, *(w for w in model.parameters() if w.requires_grad and model.training)]
-    with torch.random.fork_rng([]), buffers_kept(model):
+    forked = torch.random.fork_rng([x.device] * x.is_cuda)
+    with forked, buffers_kept(model), full_precision():
         out = pick(model(leaf.clone())).to(x.dtype).clamp_min(-1e4)  # a class may be masked out
         mix = (out * torch.arange(1, out.numel() + 1, device=x.device).view_as(out).sin()).sum()
         slopes = torch.autograd.grad(mix + 0 * leaf.sum(), wanted, materialize_grads=True)
