@@ -19,11 +19,11 @@ from defend import catalog
 from defend.claims.claim import Claim, Drawing
 from defend.claims.measures import MEASURES
 from defend.cli import app
+from defend.commands.shipped import judgements
 from defend.models.architectures import ARCHITECTURES
 from defend.recipe.job import DataChoice, Evaluation, Origin
 from defend.recipe.recipe import _Layout
 from defend.reporting import summary
-from defend.storage.files import read_json
 from defend.training.extensions import OBJECTIVES
 from defend.training.loop import Extras
 from defend.training.settings import Settings
@@ -189,9 +189,8 @@ def claim_row(claim: dict[str, Any]) -> list[str]:
 
 def papers() -> Iterator[str]:
     for name, recipe in catalog.papers().items():
-        if (path := recipe.with_suffix(".json")).exists():
-            results = read_json(path)
-            yield f"## `{name}`"
+        yield f"## `{name}`"
+        for results in judgements(recipe):
             yield f"`{results['command']}`, on {'; '.join(results['measured_on'])}."
             head = ["claim", "paper", "accepted", "measured", "notes", "verdict"]
             yield table(head, map(claim_row, results["claims"]))

@@ -1,5 +1,6 @@
 """The real command line, on a small recipe."""
 
+import json
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from commands import invoke, python, results
 
 import defend
 from defend.commands import train as experiment
+from defend.commands.shipped import judgements
 from defend.reporting.tracker import Tracker
 
 
@@ -105,6 +107,19 @@ def test_help_and_list_do_not_import_torch(command, shown):
     done = python("-X", "importtime", "-m", "defend", command)
     assert shown in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_a_papers_score_counts_a_claim_where_it_was_judged(tmp_path):
+    kept = {
+        "wu": {"a": "reproduced", "b": "not run", "c": "not run"},
+        "wu.large": {"a": "not run", "b": "differs"},
+        "wu2": {"c": "differs"},
+    }
+    for name, verdicts in kept.items():
+        claims = [{"name": claim, "verdict": verdict} for claim, verdict in verdicts.items()]
+        (tmp_path / f"{name}.json").write_text(json.dumps({"claims": claims}))
+    found = [[c["name"] for c in each["claims"]] for each in judgements(tmp_path / "wu.toml")]
+    assert found == [["a", "c"], ["b"]]
 
 
 def test_a_killed_run_ends_with_the_same_weights(recipe, tmp_path):
