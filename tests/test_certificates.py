@@ -57,7 +57,6 @@ STEPS = [
     lambda: nn.LeakyReLU(random.uniform(-1, 1)),
     lambda: normal(defend.Threshold()),
     lambda: normal(defend.Contrast()),
-    lambda: lambda x: defend.Contrast(-1, 1, bands=3)(x)[:, 1::3],
     lambda: random.choice([nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1), nn.Dropout().eval()]),
     lambda: lambda x, a=number(), b=number(): (a - x) / b,
     lambda: lambda x, a=number(): torch.sub(a * x, x.abs(), alpha=-2).neg(),

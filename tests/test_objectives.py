@@ -202,12 +202,3 @@ def test_a_training_attack_looks_behind_a_threshold(layer):
     torch.testing.assert_close(found, torch.tensor([[0.5, 0.8]]))
     (own,) = torch.autograd.grad(model(x.requires_grad_())[0, 1], x)
     assert own[0, 0] > 100 * own[0, 1] > 0
-
-
-def test_a_training_attack_looks_behind_every_band():
-    """The first band favours the grey pixel, and the two together the black one."""
-    model = nn.Sequential(defend.Contrast(bands=2), nn.Linear(4, 2, bias=False))
-    model[1].load_state_dict({"weight": torch.tensor([[0.0, 0, 0, 0], [1, 0, 0, 3]])})
-    x = torch.tensor([[0.4, 0.0]])
-    found = defend.maximise(model, x, lambda z: z[:, 1], defend.L1(0.8), steps=1, start=x)
-    torch.testing.assert_close(found, torch.tensor([[0.4, 0.8]]))

@@ -95,20 +95,6 @@ def test_contrast_stretches_the_greys_and_still_rises_on_black_and_white():
         defend.Contrast(0.7, 0.3)
 
 
-def test_each_band_of_a_contrast_layer_stretches_its_own_greys():
-    layers = "model={name='convnet',contrast=[0.2,0.8],bands=3}"
-    (job,) = read_recipe("natural", [layers]).jobs
-    model = Blueprint(job.model, (2, 28, 28), 10, job.model_options).build()
-    out = model[0](torch.tensor([[0.3, 0.65], [0.0, 0.45]]))
-    expected = torch.tensor([[0.5, 1, 0, 1, 0, 0.25], [0, 1, 0, 0.25, 0, 0]])
-    torch.testing.assert_close(out, expected, rtol=0, atol=1e-3)
-    assert model(torch.rand(5, 2, 28, 28)).shape == (5, 10)
-    with pytest.raises(defend.DefendError, match="bands must be at least 1"):
-        defend.Contrast(bands=0)
-    with pytest.raises(defend.DefendError, match="bands needs contrast"):
-        Blueprint("convnet", (1, 28, 28), 10, {"bands": 2}).build()
-
-
 def test_a_residual_block_starts_as_a_shift_and_learns_more():
     layers = "model={name='convnet',contrast=[0.2,0.6],convolutions=[{channels=4,blocks=2}]}"
     (job,) = read_recipe("natural", [layers]).jobs

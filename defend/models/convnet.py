@@ -56,7 +56,6 @@ def convnet(
     threshold: bool = False,
     gain: float | None = None,
     contrast: tuple[float, float] | None = None,
-    bands: int = 1,
     batch_norm: bool = False,
     sparse: bool = False,
 ) -> nn.Sequential:
@@ -66,18 +65,17 @@ def convnet(
     `padding` (0), `pool` (`max` or `average`) and a number of residual `blocks` to follow it. The
     default network is smooth, so that one gradient says more about all the inputs near an image.
     In front can stand a `threshold`, which a `gain` holds at that steepness, or a `Contrast` layer
-    with the two levels in `contrast` and this many `bands`. With `sparse`, each hidden unit starts
-    with only four inputs, so that interval bounds start tight; train it with `powerprop`.
+    with the two levels in `contrast`. With `sparse`, each hidden unit starts with only four
+    inputs, so that interval bounds start tight; train such a network with `powerprop`.
     """
     require(min(hidden, default=1) >= 1, "Every layer needs a width of at least 1.")
     require(threshold or gain is None, "gain needs threshold = true.")
     require(not (threshold and contrast), "Choose either threshold or contrast.")
-    require(contrast or bands == 1, "bands needs contrast.")
-    model, before, bend = nn.Sequential(), shape[0] * bands, _ACTIVATIONS[activation]
+    model, before, bend = nn.Sequential(), shape[0], _ACTIVATIONS[activation]
     if threshold:
         model.append(Threshold() if gain is None else Threshold(gain).requires_grad_(False))
     if contrast:
-        model.append(Contrast(*contrast, bands))
+        model.append(Contrast(*contrast))
 
     def bent(channels: int) -> list[nn.Module]:
         return [nn.BatchNorm2d(channels)] * batch_norm + [bend()]

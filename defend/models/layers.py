@@ -36,21 +36,16 @@ class Contrast(nn.Module):
 
     Against changes of ε, take ε and 1 − ε. Black and white pixels then cannot be moved, and unlike
     a `Threshold` it keeps the greys apart. A faint slope is left on the flat parts, so the sign of
-    the input gradient passes through. Several `bands` divide that range equally, and each gives
-    channels of its own: interval bounds can then be sure of a grey pixel in some of them.
+    the input gradient passes through.
     """
 
-    def __init__(self, low: float = 0.3, high: float = 0.7, bands: int = 1) -> None:
+    def __init__(self, low: float = 0.3, high: float = 0.7) -> None:
         super().__init__()
         require(-math.inf < low < high < math.inf, f"low must be below high: {low}, {high}.")
-        require(bands >= 1, f"bands must be at least 1, not {bands}.")
-        self.low, self.high, self.bands = low, high, bands
+        self.low, self.high = low, high
 
     def forward(self, x: Tensor) -> Tensor:
-        place, slope = (x - self.low) * (self.bands / (self.high - self.low)), 1e-3 * x
-        if self.bands == 1:
-            return place.clamp(0, 1) + slope
-        return torch.cat([(place - band).clamp(0, 1) + slope for band in range(self.bands)], 1)
+        return ((x - self.low) * (1 / (self.high - self.low))).clamp(0, 1) + 1e-3 * x
 
 
 class Residual(nn.Sequential):

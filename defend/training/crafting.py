@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import floordiv
 from typing import Any
 
 import torch
@@ -37,9 +36,7 @@ def unfading_loss(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def _passed_through(_: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
-    nothing = inputs[0] - inputs[0].detach()
-    copies = map(floordiv, out.shape, nothing.shape, strict=True)  # one for each band
-    return out.detach() + nothing.repeat(*copies)
+    return out.detach() + (inputs[0] - inputs[0].detach())
 
 
 @contextmanager
