@@ -117,7 +117,7 @@ def test_a_papers_score_counts_a_claim_where_it_was_judged(tmp_path):
     }
     for name, verdicts in kept.items():
         claims = [{"name": claim, "verdict": verdict} for claim, verdict in verdicts.items()]
-        (tmp_path / f"{name}.json").write_text(json.dumps({"claims": claims}))
+        (tmp_path / f"{name}.json").write_text(json.dumps({"format": 2, "claims": claims}))
     found = [[c["name"] for c in each["claims"]] for each in judgements(tmp_path / "wu.toml")]
     assert found == [["a", "c"], ["b"]]
 
