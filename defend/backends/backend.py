@@ -140,8 +140,6 @@ class Backend:
         `pick` finds the scores in the model's output.
         Only `training` may use bfloat16, so that it never decides a verdict.
         """
-        if self.device.type == "cuda" and training == "bfloat16":
-            return fastest(model, x, pick, training=True, bfloat16=x.dtype == torch.float32)
         if not self._is_cpu:
             return model
         kernels.keep_freed_memory()

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from defend.backends import bulk
 from defend.backends.kernels import Kernels
 from defend.backends.modules import buffers_kept, has_hooks, is_stock, mode
-from defend.backends.precision import full_precision
 
 Pick = Callable[[Any], Tensor]
 _TOLERANCE, _BFLOAT16_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 0.1, 0.02
@@ -51,10 +50,9 @@ class Tuned(nn.Module):
 
     def forward(self, x: Any) -> Any:
         # Under an outer autocast, even a disabled one, cached weights would outlive each update.
-        device = x.device.type
-        precision = torch.autocast(device, torch.bfloat16, self.reduced, cache_enabled=False)
+        precision = torch.autocast("cpu", torch.bfloat16, self.reduced, cache_enabled=False)
         large = nullcontext() if self.in_bulk else bulk.avoided()
-        with precision, large, Kernels(dropout=self.dropout and device == "cpu"):
+        with precision, large, Kernels(dropout=self.dropout):
             for layer in self.layers:
                 x = layer(x)
         return x
@@ -64,8 +62,7 @@ def _trial(model: nn.Module, x: Tensor, pick: Pick) -> tuple[Tensor, Tensor]:
     """The outputs, and the gradient of a mix of them for the inputs and the weights."""
     leaf = x.detach().requires_grad_()
     wanted = [leaf, *(w for w in model.parameters() if w.requires_grad and model.training)]
-    forked = torch.random.fork_rng([x.device] * x.is_cuda)
-    with forked, buffers_kept(model), full_precision():
+    with torch.random.fork_rng([]), buffers_kept(model):
         out = pick(model(leaf.clone())).to(x.dtype).clamp_min(-1e4)  # a class may be masked out
         mix = (out * torch.arange(1, out.numel() + 1, device=x.device).view_as(out).sin()).sum()
         slopes = torch.autograd.grad(mix + 0 * leaf.sum(), wanted, materialize_grads=True)
