@@ -1,7 +1,6 @@
 """CUDA graphs: record a function's kernels once, and then launch them all with one call.
 
-A small network's kernels each take a few microseconds, and Python takes ten times as long to
-launch one.
+Python can take longer to launch a small network's kernels than the GPU takes to run them.
 """
 
 import gc

@@ -85,7 +85,7 @@ class Settings:
     that has instructions for it, TF32 on a CUDA device that has it, and elsewhere the model's own.
     Interval bounds and an audit's attacks never use those two."""
     replay: bool | None = None
-    """Whether a CUDA device records a step's kernels and replays them, which is much faster. By
+    """Whether a CUDA device records a step's kernels and replays them with one call. By
     default it does so where no code of yours takes part in a step. Turn it on if your model and
     objective run the same operations in every step."""
 
