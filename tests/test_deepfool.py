@@ -132,3 +132,9 @@ def test_summaries_count_a_failure_as_infinitely_far():
         torch.tensor([0, 1, 3, math.inf]), status, torch.ones(4), torch.full((4,), 10.0)
     )
     assert (found.median, found.rho) == pytest.approx((3, 0.2))
+
+
+@pytest.mark.parametrize(("norm", "most"), [(1, 8.9), (math.inf, 0.413)])
+def test_a_far_first_crossing_is_drawn_in(digits, norm, most):
+    """Behind a threshold, the first mistake lies up to twenty times too far out."""
+    assert defend.deepfool(defend.load("fast"), digits[0], norm=norm).distance.mean() < most

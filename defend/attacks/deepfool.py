@@ -88,7 +88,7 @@ def deepfool(
     """Find a misclassified input near each of `x` (N, ...), in the `norm` 1, 2 or inf.
 
     Up to `steps` steps cross the boundary of one of the `candidates` likeliest other classes
-    (None: of all). Up to `refine` more slide along it toward the image; the default is 8 in L∞
+    (None: of all). Up to `refine` more slide along it toward the image; the default is 5 in L∞
     and 30 otherwise. `bounds=None, refine=0, candidates=None` is the paper's algorithm.
     """
     ball = norm_named(norm)(1)

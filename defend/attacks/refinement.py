@@ -8,7 +8,7 @@ from torch import Tensor
 from defend.attacks.planes import Plane, Walkers
 from defend.threats.threat import Ball
 
-_FIRST_TURN, _LAST_TURN = 2.0, 0.06  # a slide's length, as a share of the perturbation's
+_FIRST_TURN, _LAST_TURN = 2.5, 0.08  # a slide's length, as a share of the perturbation's
 _USUAL_GAIN = 0.15  # the share of its turn by which a slide is expected to shorten it
 _FASTEST_PACE = 12  # the most slides that one may count for, where it gains less than that
 _PAST_THE_PLANE = 0.06  # of the turn: how far past the plane to aim on a rough boundary
@@ -36,5 +36,8 @@ def slide(ball: Ball, s: Walkers, plane: Plane) -> tuple[Tensor, Tensor]:
     roughness = 1 / pace - 1 / (_FASTEST_PACE + 1)
     wanted = (after * (1 + _PAST_THE_PLANE * turn * roughness)).nan_to_num()
     change = (_CHANGE_PER_TURN * turn).clamp(max=_MOST_CHANGE) * radius
-    wanted = wanted.clamp(radius - change, radius + change)
+    # `before` is measured, and the turn's gain only promised. So a point deep beyond the boundary
+    # may come in twice as far, and one that is well short of it may not come in at all.
+    measured = before.where(along > 0, radius).clamp(radius - change, radius + change)
+    wanted = wanted.clamp(measured - change, radius + change)
     return ball.box.clip(s.x.addcmul(turned, wanted[:, None])), pace

@@ -33,7 +33,7 @@ from defend.threats.budgets import Budget, sweep_sizes, threat_of
 from defend.threats.norms import L2, Linf
 from defend.threats.threat import Threat
 
-METHOD = 4  # raised whenever the audit changes, so that no stored figure is taken for a new one
+METHOD = 5  # raised whenever the audit changes, so that no stored figure is taken for a new one
 
 
 def _set_aside(

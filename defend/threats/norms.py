@@ -35,7 +35,7 @@ class Linf(Ball):
     With several, `size` is the largest, and the other features count in proportion.
     """
 
-    name, refine, is_box = "linf", 8, True
+    name, refine, is_box = "linf", 5, True
     symbol = SYMBOLS[name]
     plan, reach = "box", 1.0
 
@@ -67,6 +67,11 @@ class Linf(Ball):
 
     def from_enclosure(self, point: Tensor, x: Tensor) -> Tensor:
         return point
+
+    def retract(self, point: Tensor, x: Tensor, radius: Tensor) -> Tensor:
+        """Scaling the whole change down would waste the budget of every feature but the largest."""
+        reach = radius[:, None] if (shares := self._shares) is None else radius[:, None] * shares
+        return self.box.clip(point.clamp(x - reach, x + reach))
 
     def project(self, point: Tensor, x: Tensor) -> Tensor:
         return self.box.clip(point.clamp(x - self.eps, x + self.eps))
