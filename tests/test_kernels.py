@@ -175,3 +175,16 @@ def test_bfloat16_is_for_training_and_only_where_the_model_allows(cnn, digits, m
 def test_interval_bounds_are_never_trained_in_bfloat16(cnn, digits):
     losses = (defend.IBP(0.01)(net, *digits) for net in (Tuned(cnn, bfloat16=True), cnn))
     assert torch.equal(*losses)
+
+
+def test_large_images_are_tried_in_twos_and_heavy_weights_get_larger_batches():
+    def seen(width):
+        layers = nn.Conv2d(3, 32, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        model, sizes = nn.Sequential(*layers, nn.Linear(32, width), nn.Linear(width, 3)), []
+        model.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+        defend.fgsm(model, torch.rand(16, 3, 160, 160), None, 0.1)
+        return sizes
+
+    light, heavy = seen(8), seen(120_000)
+    assert light[0] == 2
+    assert (max(light), max(heavy)) == (4, 16)

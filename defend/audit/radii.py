@@ -14,7 +14,7 @@ from defend.audit.plans import Stage
 from defend.targets.target import Target
 from defend.threats.threat import Ball
 
-AUDIT_SLIDES = 10  # the curve rests on these distances, so each norm gets at least this many
+AUDIT_SLIDES = 8  # the curve rests on these distances, so each norm gets at least this many
 
 
 class Radii:

@@ -162,7 +162,10 @@ class Backend:
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             model(x.detach().requires_grad_())
-        budget, most = (16 << 20, 1024) if self._is_cpu else (1 << 30, 16384)
+        # Weights that outgrow the cache are read anew for each batch, so those get larger batches.
+        weights = sum(weight.nbytes for weight in model.parameters())
+        on_cpu = min(max(16 << 20, 4 * weights), 256 << 20)
+        budget, most = (on_cpu, 1024) if self._is_cpu else (1 << 30, 16384)
         return max(4, min(most, budget * len(x) // max(sum(sizes.values()), x.nbytes)))
 
     @property

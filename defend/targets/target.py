@@ -24,12 +24,14 @@ from defend.threats.box import Box
 
 SEARCH_DRAWS = 8  # of a randomised model, for each gradient
 VERDICT_DRAWS = 100
+_LARGE_INPUT = 1 << 15  # values. Trying a model on several such would outlast a short attack.
 
 
 def noise_like(x: Tensor, box: Box) -> Tensor:
     """Fixed inputs to try a model on, so that nothing learnt depends on the images' order."""
     generator = Backend(x.device).generator(0)
-    noise = torch.rand((3, *x.shape[1:]), generator=generator, device=x.device).to(x.dtype)
+    count = 3 if x[0].numel() < _LARGE_INPUT else 1
+    noise = torch.rand((count, *x.shape[1:]), generator=generator, device=x.device).to(x.dtype)
     low, high = box.pair or (-1.0, 1.0)
     return torch.cat([box.clip(low + (high - low) * noise), x[:1]])
 
