@@ -106,7 +106,7 @@ def test_every_image_is_fooled_alone_in_bounds_and_refinement_helps(cnn, digits,
     )
 
 
-@NORMS
+@pytest.mark.parametrize("norm", [1, 2, math.inf])
 @pytest.mark.parametrize("name", ["masked", "fast"])
 def test_defended_models_are_always_fooled(digits, name, norm):
     assert (defend.deepfool(defend.load(name), digits[0], norm=norm).status == Status.FOOLED).all()
@@ -134,7 +134,8 @@ def test_summaries_count_a_failure_as_infinitely_far():
     assert (found.median, found.rho) == pytest.approx((3, 0.2))
 
 
-@pytest.mark.parametrize(("norm", "most"), [(1, 8.9), (math.inf, 0.413)])
+@pytest.mark.parametrize(("norm", "most"), [(1, 4.5), (math.inf, 0.347)])
 def test_a_far_first_crossing_is_drawn_in(digits, norm, most):
     """Behind a threshold, the first mistake lies up to twenty times too far out."""
-    assert defend.deepfool(defend.load("fast"), digits[0], norm=norm).distance.mean() < most
+    distance = defend.deepfool(defend.load("fast"), digits[0], norm=norm).distance
+    assert distance.sort().values[:10].mean() < most

@@ -106,8 +106,8 @@ class Planes:
         overshoot = torch.where(landing, _LANDING_OVERSHOOT * s.landings, self.method.overshoot)
         rise = (1 + overshoot) * (2 * tolerance - plane.f)
         if self.method.refine:
-            # On a ridge the steps shrink without ever crossing, so each aims further past.
-            beyond = _RIDGE * torch.where(landing, 1, step) * ball.distance(s.point, s.x)
+            # On a ridge the steps shrink or undo each other, so each aims further past.
+            beyond = _RIDGE * torch.where(landing, 1, step**2) * ball.distance(s.point, s.x)
             rise += beyond * plane.slope
         move = ball.shortest_step(s.point, plane.w, rise)
         if (longest := self.longest(step)) < math.inf:

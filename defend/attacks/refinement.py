@@ -13,6 +13,7 @@ _USUAL_GAIN = 0.15  # the share of its turn by which a slide is expected to shor
 _FASTEST_PACE = 12  # the most slides that one may count for, where it gains less than that
 _PAST_THE_PLANE = 0.06  # of the turn: how far past the plane to aim on a rough boundary
 _MOST_CHANGE, _CHANGE_PER_TURN = 0.15, 0.3  # of the perturbation's length, in one slide
+_WAY_BACK = 0.25  # of the way out to the nearest mistake: a point that came in too far may go this
 
 
 def slide(ball: Ball, s: Walkers, plane: Plane) -> tuple[Tensor, Tensor]:
@@ -36,8 +37,9 @@ def slide(ball: Ball, s: Walkers, plane: Plane) -> tuple[Tensor, Tensor]:
     roughness = 1 / pace - 1 / (_FASTEST_PACE + 1)
     wanted = (after * (1 + _PAST_THE_PLANE * turn * roughness)).nan_to_num()
     change = (_CHANGE_PER_TURN * turn).clamp(max=_MOST_CHANGE) * radius
+    furthest = radius + torch.maximum(change, _WAY_BACK * (s.nearest - radius))
     # `before` is measured, and the turn's gain only promised. So a point deep beyond the boundary
     # may come in twice as far, and one that is well short of it may not come in at all.
-    measured = before.where(along > 0, radius).clamp(radius - change, radius + change)
-    wanted = wanted.clamp(measured - change, radius + change)
+    measured = before.where(along > 0, radius).clamp(radius - change, furthest)
+    wanted = wanted.clamp(measured - change, furthest)
     return ball.box.clip(s.x.addcmul(turned, wanted[:, None])), pace
