@@ -1,6 +1,8 @@
 """One epoch of Goodfellow's objective: `defend.fit`, DataLoader + torchattacks, and ART."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +22,8 @@ from defend.models.blueprint import Blueprint
 EPS, BATCH = 0.25, 128
 
 
-def ours(model: nn.Module, x: Tensor, y: Tensor, precision: str = "auto") -> None:
-    job = {"epochs": 1, "batch_size": BATCH, "precision": precision, "progress": False}
+def ours(model: nn.Module, x: Tensor, y: Tensor, **settings: Any) -> None:
+    job = {"epochs": 1, "batch_size": BATCH, "progress": False} | settings
     defend.fit(model, (x, y), defend.Goodfellow(EPS), **job)
 
 
@@ -77,6 +79,14 @@ def operations(name: str, x: Tensor, y: Tensor) -> float:
     return counter.get_total_flops() / 2
 
 
+def race(trainers: Sequence[Callable[..., None]], name: str, x: Tensor, y: Tensor) -> list[float]:
+    """Each trainer's best of three epochs, after a warm-up."""
+    for train in trainers:
+        train(build(name), x[:256], y[:256])
+    rounds = [[timed(train, build(name), x, y)[0] for train in trainers] for _ in range(3)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def main() -> None:
     x, y = defend.load_data("mnist")
     trainers, rate = [ours, partial(ours, precision="float32"), usual, art], product_rate()
@@ -91,12 +101,7 @@ def main() -> None:
     )
     for name, on_cpu in (("mlp", 30_000), ("lenet", 10_000), ("madry", 2_000)):
         count = on_cpu if DEVICE.type == "cpu" else len(x)
-        for train in trainers:
-            train(build(name), x[:256], y[:256])
-        rounds = [
-            [timed(t, build(name), x[:count], y[:count])[0] for t in trainers] for _ in range(3)
-        ]
-        auto, exact, *peers = (min(times) for times in zip(*rounds, strict=True))
+        auto, exact, *peers = race(trainers, name, x[:count], y[:count])
         row(
             *(name, count, f"{auto:.2f} s", f"{exact:.2f} s"),
             f"{operations(name, x, y) * count / exact / rate:.0%}",
@@ -105,6 +110,10 @@ def main() -> None:
     step = timed(madry_steps, x, y, 10)[0] / 10
     print(f"\nThe product rate is {rate / 1e9:.0f} GFLOP/s.")
     print(f"100 steps of Madry's recipe with torchattacks take {100 * step:.0f} s.")
+    if DEVICE.type == "cuda":
+        for name in ("mlp", "lenet", "madry"):
+            replayed, launched = race([ours, partial(ours, replay=False)], name, x, y)
+            print(f"{name}: {replayed:.2f} s with CUDA graphs, and {launched:.2f} s without.")
 
 
 if __name__ == "__main__":
