@@ -182,11 +182,21 @@ def test_collapse_and_a_loss_that_is_not_finite_stop_with_a_remedy(some):
         fit(mlp((1, 28, 28), 10), some, optimizer="sgd", learning_rate=1e30)
 
 
+def test_a_slow_start_is_not_taken_for_a_collapse(some):
+    model = mlp((1, 28, 28), 10)
+    model[-1].bias.data[0] = 5  # it guesses 0 for as long as the rate is 0
+    late = [(0, 0), (0.7, 0), (0.75, 1), (1, 1)]
+    fit(model, some, epochs=6, batch_size=4, schedule=late)
+    assert len(model(some[0]).argmax(1).unique()) > 5
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"epoch": 1}, "Did you mean 'epochs'"),
         ({"epochs": 0}, "epochs"),
+        ({"schedule": "cosine"}, "schedule must list"),
+        ({"schedule": [0.1, 0.01]}, "schedule must list"),
         ({"select": "robust_accuracy"}, "validation"),
     ],
 )

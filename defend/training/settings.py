@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -129,7 +130,9 @@ class Settings:
         require(self.shift in range(65), "shift must be a whole number of pixels, from 0 to 64.")
         require(0 < self.focus <= 1, f"focus must be above 0 and at most 1, not {self.focus}.")
         require(1 <= self.overshoot <= 2, "overshoot must be between 1 and 2.")
-        times = [time for time, rate in self.schedule if 0 <= time <= 1 and 0 <= rate < math.inf]
+        times = []
+        with suppress(TypeError, ValueError):  # they are not pairs of numbers
+            times = [at for at, rate in self.schedule if 0 <= at <= 1 and 0 <= rate < math.inf]
         require(
             times and len(times) == len(self.schedule) and times == sorted(times),
             "schedule must list [progress, rate] pairs, with progress rising from 0 to 1.",

@@ -54,7 +54,7 @@ def check_health(
             "or bring ε in more slowly with `ramp`."
         )
     # Early on, a constant guess may be only a slow start from small weights.
-    if epoch * steps < max(_FEWEST_STEPS, min(_GRACE_STEPS, epochs * steps // 2)):
+    if epoch * steps < (_FEWEST_STEPS if epoch == epochs else _GRACE_STEPS):
         return
     x, y = batch
     y = y if y.dim() == 1 else y.argmax(1)
@@ -65,6 +65,8 @@ def check_health(
             f"Training collapsed to a constant guess in epoch {epoch}: the model calls everything "
             f"class {int(guesses)}. Bring ε in more slowly (set `ramp` to 0.5), lower the "
             "learning rate or ε, or use a wider model."
+            + " It may also just need more epochs to get started."
+            * (epoch * steps < _GRACE_STEPS)
         )
 
 
