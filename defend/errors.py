@@ -1,13 +1,11 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
-import functools
-import inspect
 import os
 import re
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +41,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> DefendError:
     listed = ", ".join(names[:30]) + ", ..." * (len(names) > 30)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listed}."
     return DefendError(f"Unknown {kind} {name!r}. {hint}")
-
-
-def spell_checked[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """`function`, with the nearest right name in the error for a misspelt keyword."""
-    known = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def checked(*args: P.args, **keywords: P.kwargs) -> T:
-        for name in keywords.keys() - known:
-            raise unknown("setting", name, known)
-        return function(*args, **keywords)
-
-    return checked
 
 
 def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from defend.arguments import checked
 from defend.attacks.boundary import nearest_mistakes
 from defend.attacks.planes import Method
 from defend.attacks.setting import attacking
@@ -72,6 +73,7 @@ def deepfool_block(
     return Found(point, distance, status, iterations, str(method))
 
 
+@checked
 def deepfool(
     model: Model,
     x: Any,

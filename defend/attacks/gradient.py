@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from defend.arguments import checked
 from defend.attacks.ascent import GOAL, narrowing, scheduled, search
 from defend.attacks.rows import Chosen
 from defend.attacks.setting import attacking
@@ -67,6 +68,7 @@ def with_pgd(
     return best
 
 
+@checked
 def fgsm(
     model: Model,
     x: Any,
@@ -91,6 +93,7 @@ def fgsm(
         )[0]
 
 
+@checked
 def iterated_fgsm(
     model: Model,
     x: Any,
@@ -125,6 +128,7 @@ def iterated_fgsm(
         return attack_all(s.target, s.x, s.y, attack)[0]
 
 
+@checked
 def pgd(
     model: Model,
     x: Any,

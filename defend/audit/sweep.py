@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from defend.arguments import checked
 from defend.attacks.rows import Rows
 from defend.audit.statistics import Curve, curve
 from defend.data.examples import Data, Examples, examples
@@ -67,6 +68,7 @@ def prepared(
     return module, given, box
 
 
+@checked
 def fgsm_sweep(
     model: Model,
     data: Data,

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from defend.arguments import checked
 from defend.audit import evaluate as audit
 from defend.audit.own_attacks import OwnAttack
 from defend.audit.plans import Effort
@@ -18,7 +19,7 @@ from defend.commands.ranking import MOST_MODELS, ranked
 from defend.commands.results import Comparison, Report, unsaved
 from defend.data.examples import Data, examples
 from defend.data.held import Held
-from defend.errors import require, spell_checked
+from defend.errors import require
 from defend.recipe.testing import check_unseen
 from defend.reporting.record import record_of
 from defend.storage.loading import load
@@ -38,7 +39,7 @@ def _tracker(run: Any) -> Tracker:
     return Tracker(run if ranks.rank() == 0 else None, shared=True)
 
 
-@spell_checked
+@checked
 def fit(
     model: Model,
     data: Data,
@@ -125,7 +126,7 @@ def fit(
     return history
 
 
-@spell_checked
+@checked
 def evaluate(
     model: Model,
     data: Data,
@@ -176,7 +177,7 @@ def evaluate(
     return report
 
 
-@spell_checked
+@checked
 def compare(
     models: Mapping[str, Model | str | Path] | Iterable[str | Path],
     data: Data,

@@ -4,7 +4,7 @@ In a loop of your own: `objective(model, x, y).backward()`.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from defend.arguments import check_kind
 from defend.bounds.margins import worst_logits
 from defend.errors import require
 from defend.targets.defaults import AUTO
@@ -58,6 +59,9 @@ class Objective(ABC):
     default_share: ClassVar[float] = USUAL_SHARE  # of the inputs' range, where ε is not given
 
     def __post_init__(self) -> None:
+        if type(self).__module__.startswith("defend."):  # a user's annotations may be loose
+            for field in fields(self):
+                check_kind(field.name, getattr(self, field.name), field.type)
         require(self.union in ("worst", "random"), f"union is worst or random, not {self.union!r}.")
         auto = isinstance(self.bounds, str) and self.bounds == AUTO
         bounds = (self.eps.box if isinstance(self.eps, Threat) else UNIT) if auto else self.bounds
