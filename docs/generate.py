@@ -191,7 +191,9 @@ def papers() -> Iterator[str]:
     for name, recipe in catalog.papers().items():
         yield f"## `{name}`"
         for results in judgements(recipe):
-            yield f"`{results['command']}`, on {'; '.join(results['measured_on'])}."
+            machines = results["measured_on"]
+            on = f" {machines[0]}." if len(machines) == 1 else "\n- ".join([":\n", *machines])
+            yield f"`{results['command']}`, on{on}"
             head = ["claim", "paper", "accepted", "measured", "notes", "verdict"]
             yield table(head, map(claim_row, results["claims"]))
 

@@ -16,6 +16,7 @@ import defend
 from defend import catalog
 from defend.claims import measures as published
 from defend.commands import train as experiment
+from defend.commands.reproduce import _briefly
 from defend.models.architectures import maxout, trades
 from defend.models.layers import Maxout
 from defend.papers import wong
@@ -53,6 +54,10 @@ def test_linearity_reproduces_in_parts(tmp_path, monkeypatch):
     page = html.unescape((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert all(claim["name"] in page for claim in claims)
     assert Logged(tmp_path, "claims").summary["claims_reproduced"] == 6
+
+    mixed = results(tmp_path)
+    mixed["runs"][0]["environment"]["hardware"] = "abacus"
+    assert [machine.count("torch") for machine in _briefly(mixed)["measured_on"]] == [1, 1]
 
 
 @pytest.mark.parametrize(

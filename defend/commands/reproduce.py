@@ -13,7 +13,6 @@ from defend.data.splits import sample
 from defend.recipe.job import Job
 from defend.recipe.recipe import Recipe
 from defend.reporting import summary, terminal
-from defend.reporting.methods import methods
 from defend.storage.files import Record, as_json
 from defend.storage.folder import publish
 from defend.storage.layout import CLAIMS
@@ -45,9 +44,9 @@ def _briefly(results: Record) -> Record:
     """The claims and each run's headline figures: small enough to keep under version control."""
     keys = ["name", "seed", "n", "effort", "train_seconds", "weights_sha256"]
     keys += [f"{name}_accuracy" for name in summary.ACCURACIES]
-    made = [summary.made_with(method) for method in methods(results["runs"])]
+    machines = (summary.machine(run["environment"]) for run in results["runs"])
     return {key: results[key] for key in ("title", "command", "departures", "claims")} | {
-        "measured_on": list(dict.fromkeys(facts["measured on"] for facts in made)),
+        "measured_on": list(dict.fromkeys(machines)),
         "runs": [{key: run[key] for key in keys} for run in results["runs"]],
     }
 

@@ -201,20 +201,20 @@ def findings(method: Method) -> Iterator[tuple[str, str]]:
         yield method.name + f", {seed}{more}" * (len(method.runs) > 1), message
 
 
+def machine(environment: Record) -> str:
+    versions = "defend {defend}, torch {torch}, Python {python}".format(**environment)
+    return f"{environment['hardware']}; {environment['system']}; {versions}"
+
+
 def made_with(method: Method) -> dict[str, str]:
     """The precision, versions and hardware of a method's runs, as far as they were recorded."""
-
-    def listed(environment: Record) -> str:
-        versions = "defend {defend}, torch {torch}, Python {python}".format(**environment)
-        return f"{environment['hardware']}; {environment['system']}; {versions}"
-
     facts: dict[str, list[str]] = defaultdict(list)
     for run in method.runs:
         if history := run.get("history"):
             trained = history.get("environment")
             facts["training precision"].append(history.get("precision", "not recorded"))
-            facts["trained on"].append(listed(trained) if trained else "not recorded")
-        facts["measured on"].append(listed(run["environment"]))
+            facts["trained on"].append(machine(trained) if trained else "not recorded")
+        facts["measured on"].append(machine(run["environment"]))
     if seconds := over_seeds(method, lambda run: run.get("train_seconds")):
         facts["training time of a run"].append(duration(seconds[0]))
     return {name: " or ".join(dict.fromkeys(values)) for name, values in facts.items()}
