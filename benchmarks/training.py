@@ -110,10 +110,6 @@ def main() -> None:
     step = timed(madry_steps, x, y, 10)[0] / 10
     print(f"\nThe product rate is {rate / 1e9:.0f} GFLOP/s.")
     print(f"100 steps of Madry's recipe with torchattacks take {100 * step:.0f} s.")
-    if DEVICE.type == "cuda":
-        for name in ("mlp", "lenet", "madry"):
-            replayed, launched = race([ours, partial(ours, replay=False)], name, x, y)
-            print(f"{name}: {replayed:.2f} s with CUDA graphs, and {launched:.2f} s without.")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ def call(function, **keywords):
     ("function", "name", "value", "wanted"),
     [
         (partial(call, defend.fit), "learning_rate", "1e-3", "a number"),
-        (partial(call, defend.fit), "replay", "false", "True or False or None"),
         (partial(call, defend.fit), "on_epoch", [print], "a function or None"),
         (partial(call, defend.evaluate), "n", 4.0, "a whole number or None"),
         (partial(call, defend.evaluate), "effort", 2, "a name"),

@@ -77,13 +77,12 @@ def test_attacks_hold_cudnn_to_repeatable_kernels_and_then_let_go(cnn, forty, mo
     assert (cudnn.deterministic, cudnn.benchmark) == (False, True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("precision", ["auto", "float32"])
-def test_cuda_trains_in_tf32_unless_refused_and_says_so(precision, cnn, forty):
+def test_training_keeps_torchs_tf32_flags_unless_float32_is_asked_for(precision, cnn, forty):
     def look(_):
-        seen.update([torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32])
+        seen.add(torch.backends.cudnn.allow_tf32)
 
-    seen, rounded = set(), precision == "auto" and torch.cuda.get_device_capability() >= (8, 0)
-    history = defend.fit(cnn, forty, epochs=1, precision=precision, on_step=look)
-    assert (seen, history.precision) == ({rounded}, "tf32" if rounded else "float32")
-    assert not torch.backends.cuda.matmul.allow_tf32
+    seen = set()
+    defend.fit(cnn, forty, epochs=1, precision=precision, on_step=look)
+    assert seen == {precision == "auto"}
+    assert torch.backends.cudnn.allow_tf32

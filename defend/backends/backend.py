@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from typing import Any
@@ -14,14 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from defend.backends import kernels, ranks
-from defend.backends.graphs import Replayed, Work
-from defend.backends.precision import (
-    Precision,
-    full_precision,
-    has_fast_bfloat16,
-    repeatable,
-    tensor_cores,
-)
+from defend.backends.precision import Precision, full_precision, has_fast_bfloat16, repeatable
 from defend.backends.tuning import Pick, fastest
 from defend.errors import require
 
@@ -120,18 +113,6 @@ class Backend:
         with self.isolated(), full_precision(without_cudnn=recurrent), repeatable():
             yield
 
-    def rounds_to_tf32(self, precision: Precision) -> bool:
-        is_cuda = self.device.type == "cuda"
-        return (
-            precision == "auto"
-            and is_cuda
-            and self._module.get_device_capability(self.device)[0] >= 8
-        )
-
-    def rounding(self, precision: Precision) -> AbstractContextManager[None]:
-        """Float32 products as training at this `precision` has them."""
-        return tensor_cores() if self.rounds_to_tf32(precision) else full_precision()
-
     def tuned(
         self, model: nn.Module, x: Tensor, pick: Pick, *, training: Precision | None = None
     ) -> nn.Module:
@@ -146,10 +127,6 @@ class Backend:
         wanted = training == "bfloat16" or (training == "auto" and has_fast_bfloat16())
         reduced = wanted and x.dtype == torch.float32
         return fastest(model, x, pick, training=bool(training), bfloat16=reduced)
-
-    def replayed(self, work: Work) -> Work:
-        """`work`, which on CUDA is recorded once and then replayed."""
-        return Replayed(work, self.device) if self.device.type == "cuda" else work
 
     def batch_size(self, model: nn.Module, x: Tensor) -> int:
         """As many inputs like `x` as keep their activations in a CPU's cache, or 1 GB of a GPU."""

@@ -43,14 +43,6 @@ def full_precision(*, without_cudnn: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def tensor_cores() -> Iterator[None]:
-    """Let CUDA round the factors of float32 products to TF32, which has 10 bits of mantissa."""
-    with full_precision():  # which puts the caller's flags back
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-        yield
-
-
-@contextmanager
 def repeatable() -> Iterator[None]:
     """Keep cuDNN from kernels that add in a changing order, and from choosing one by timing."""
     cudnn = torch.backends.cudnn

@@ -72,7 +72,6 @@ def fit(
     select: Metric | None = None,
     patience: int | None = None,
     precision: Precision = "auto",
-    replay: bool | None = None,
     validation: Data | None = None,
     probe_eps: Budget | None = None,
     seed: int | None = None,

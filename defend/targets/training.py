@@ -27,8 +27,7 @@ def for_training(
     plain = Adapted(model, probe(model, probes))
     with mode(model, training=False):
         cut = needs_straight_through(plain, probes)
-    backend = Backend(x.device)
-    tuned = backend.tuned(model, probes, outputs.pick, training=precision)
+    tuned = Backend(x.device).tuned(model, probes, outputs.pick, training=precision)
     require(
         precision in ("auto", used := precision_of(tuned, x)),
         f"This model can be trained here only in {used}, not {precision}. Leave precision at auto.",
@@ -36,4 +35,4 @@ def for_training(
     net = Adapted(tuned, plain.habits)
     if cut:
         vars(net)["stand_in"] = StraightThrough(plain)
-    return net, "tf32" if used == "float32" and backend.rounds_to_tf32(precision) else used
+    return net, used

@@ -2,20 +2,19 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from defend.backends import ranks
 from defend.backends.backend import Backend
-from defend.backends.graphs import Work
 from defend.backends.modules import learning, lent, placement
+from defend.backends.precision import full_precision
 from defend.backends.progress import progress_bar
 from defend.data.examples import Data, Examples, examples
 from defend.data.held import Batch
@@ -34,7 +33,6 @@ from defend.training.history import Epoch, History, Step, Stop
 from defend.training.job import identity_of
 from defend.training.objectives import Objective
 from defend.training.parallel import mean_over_ranks, share_buffers, shared_loss, with_own_noise
-from defend.training.replay import may_replay
 from defend.training.settings import Settings
 from defend.training.state import Midway, State
 from defend.training.updates import Updater
@@ -113,15 +111,12 @@ class _Loop:
         due = time.perf_counter() - self._saved >= seconds
         return bool(self.path) and ranks.from_first(bool, due)
 
-    def _slopes(self, x: Tensor, y: Tensor, ramp: float) -> Sequence[Any]:
-        return self.state.updater.slopes(self.loss(x, y, ramp))
-
-    def _step(self, slopes: Work, x: Tensor, y: Tensor, place: Midway) -> Step:
+    def _step(self, x: Tensor, y: Tensor, place: Midway) -> Step:
         state, epoch = self.state, len(self.state.epochs) + 1
         step = (epoch - 1) * self.steps + place.steps
         progress, ramp = self._progress(step)
         x, y = self.augment(x, y, progress)
-        loss = state.updater.step(partial(slopes, x, y, ramp), progress)
+        loss = state.updater.step(partial(self.loss, x, y, ramp), progress)
         state.average.update(step)
         place.loss.add_(loss, alpha=len(x))
         place.steps, place.examples = place.steps + 1, place.examples + len(x)
@@ -150,10 +145,6 @@ class _Loop:
         place.loss, self.state.midway = place.loss.to(device), None
         size, done, start = self.plan.batch_size, place.steps, time.perf_counter() - place.seconds
         seen: list[Batch] = []
-        # Each epoch makes its own record, since the user may have changed the model in between.
-        watched = self.extras.on_step is not None
-        replay = may_replay(self.plan.replay, self.model, self.objective, watched)
-        slopes = self.backend.replayed(self._slopes) if replay else self._slopes
         batches = with_own_noise(self.data.batches(size, shuffle=True), self.backend)
         for count, (x, y) in enumerate(batches, 1):
             x, y = self.backend.receive(x, dtype), self.backend.receive(y)
@@ -162,7 +153,7 @@ class _Loop:
             if count == done:  # the batches so far were drawn again only to get to this one
                 self.backend.restore_generators(place.generators)
             elif count > done:
-                step = self._step(slopes, x, y, place)
+                step = self._step(x, y, place)
                 place.seconds = time.perf_counter() - start
                 advance()
                 self._between_steps(step, place)
@@ -266,7 +257,7 @@ def train(
     backend = Backend.choose(extras.device, *placement(module, given.sample), given.sample.dtype)
     with (
         backend.isolated(),
-        backend.rounding(plan.precision),
+        nullcontext() if plan.precision == "auto" else full_precision(),
         lent(module, given.sample, backend.device, widen=True),
         learning(module),
     ):

@@ -3,13 +3,12 @@
 Torch's own takes no convolutions and works in bfloat16, which is slow on most CPUs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from defend.backends.backend import Backend
 from defend.backends.products import linear
 
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -39,24 +38,17 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def _each_orthogonalised(*matrices: Tensor) -> list[Tensor]:
-    return [*map(orthogonalised, matrices)]
-
-
 class Muon(torch.optim.Optimizer):
-    def __init__(self, weights: Sequence[Tensor], lr: float, momentum: float, decay: float) -> None:
+    def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float, decay: float) -> None:
         super().__init__(weights, {"lr": lr, "momentum": momentum, "weight_decay": decay})
-        self._orthogonalised = Backend(weights[0].device).replayed(_each_orthogonalised)
 
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        weights, matrices = [w for w in group["params"] if w.grad is not None], []
-        for weight in weights:
+        for weight in (w for w in group["params"] if w.grad is not None):
             if "velocity" not in (state := self.state[weight]):
                 state["velocity"] = torch.zeros_like(weight)
             velocity = state["velocity"].lerp_(weight.grad, 1 - group["momentum"])
-            matrices.append(weight.grad.lerp(velocity, group["momentum"]).flatten(1))
-        for weight, change in zip(weights, self._orthogonalised(*matrices), strict=True):
-            rate = group["lr"] * max(1, change.shape[0] / change.shape[1]) ** 0.5
+            matrix = weight.grad.lerp(velocity, group["momentum"]).flatten(1)
+            rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
             weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
-            weight.detach().sub_(change.reshape(weight.shape), alpha=rate)
+            weight.detach().sub_(orthogonalised(matrix).reshape(weight.shape), alpha=rate)

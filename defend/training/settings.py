@@ -83,12 +83,8 @@ class Settings:
     `robust_accuracy`."""
     precision: Precision = "auto"
     """The number format of training: `float32` or `bfloat16`. `auto` means bfloat16 on a CPU
-    that has instructions for it, TF32 on a CUDA device that has it, and elsewhere the model's own.
-    Interval bounds and an audit's attacks never use those two."""
-    replay: bool | None = None
-    """Whether a CUDA device records a step's kernels and replays them with one call. By
-    default it does so where no code of yours takes part in a step. Turn it on if your model and
-    objective run the same operations in every step."""
+    that has instructions for it, and elsewhere the model's own, with torch's TF32 flags as you
+    set them. Interval bounds and an audit's attacks never use bfloat16 or TF32."""
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", *["patience"] * (self.patience is not None)):

@@ -1,6 +1,6 @@
 """From a loss to new weights: the optimisers, their rates, and the limits on the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,24 +75,8 @@ class Updater:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def slopes(self, loss: Tensor) -> list[Any]:
-        """The loss, and its gradient for each weight that is held."""
-        self._forget()
-        loss.backward()
-        if self.plan.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.weights, self.plan.max_grad_norm)
-        return [loss.detach(), *(weight.grad for weight in self._held)]
-
-    @property
-    def _held(self) -> list[Tensor]:
-        return [weight for group in self._groups for weight in group["params"]]
-
-    def _forget(self) -> None:
-        for weight in (*self.weights, *self._held):
-            weight.grad = None
-
-    def step(self, slopes: Callable[[], Sequence[Any]], progress: float) -> Tensor:
-        """One update along `slopes()`, as the schedule says at `progress`. Returns the loss."""
+    def step(self, loss_of: Callable[[], Tensor], progress: float) -> Tensor:
+        """One update, as the schedule says at `progress`. Returns the loss before it."""
         plan, share, first = self.plan, self.plan.share_at(progress), self.optimizers[0]
         for group, peak in zip(self._groups, self._peaks, strict=False):
             group["lr"] = peak * share
@@ -101,10 +85,11 @@ class Updater:
         self.rate = float(first.param_groups[0]["lr"])
 
         def backward() -> Tensor:
-            loss, *gradients = slopes()
-            for weight, gradient in zip(self._held, gradients, strict=True):
-                weight.grad = gradient
-            return torch.clone(loss)
+            first.zero_grad()
+            (loss := loss_of()).backward()
+            if plan.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(self.weights, plan.max_grad_norm)
+            return loss.detach()
 
         if isinstance(first, torch.optim.LBFGS):
             loss: Tensor = first.step(backward)
@@ -112,7 +97,8 @@ class Updater:
             loss = backward()
             for optimizer in self.optimizers:
                 optimizer.step()
-        self._forget()
+        for weight in self.weights:
+            weight.grad = None
         for weight in (w.detach() for w in self.weights if w.dim() > 1):
             if plan.l1_decay:
                 weight.copy_(F.softshrink(weight, self.rate * plan.l1_decay))
